@@ -1,0 +1,304 @@
+//! Parsing the attribute's options.
+
+use proc_macro2::Span;
+use syn::ext::IdentExt;
+use syn::parse::{Parse, ParseStream};
+use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token, parse_quote};
+
+use crate::duration;
+
+/// Each option, and an example of its value.
+const OPTIONS: [(&str, &str); 12] = [
+    ("key", "header(\"Idempotency-Key\")"),
+    ("ttl", "\"30m\""),
+    ("scope", "user.id"),
+    ("fingerprint", "order.total"),
+    ("optional", ""),
+    ("wait", "\"10s\""),
+    ("lease", "\"10s\""),
+    ("on_error", "retry"),
+    ("on_crash", "retry"),
+    ("name", "\"pay\""),
+    ("store", "app.idempotency"),
+    ("crate", "idem_runtime"),
+];
+
+pub(crate) struct Options {
+    pub(crate) key: Option<Key>,
+    pub(crate) scope: Option<Scope>,
+    pub(crate) fingerprint: Option<Fingerprint>,
+    pub(crate) optional: bool,
+    /// In milliseconds, like `wait` and `lease`.
+    pub(crate) ttl: u64,
+    pub(crate) wait: u64,
+    pub(crate) lease: u64,
+    pub(crate) on_error: Option<OnError>,
+    pub(crate) on_crash: OnCrash,
+    pub(crate) name: Option<LitStr>,
+    pub(crate) store: Option<Expr>,
+    pub(crate) runtime: Path,
+}
+
+pub(crate) enum Key {
+    Header(LitStr),
+    Value(Expr),
+}
+
+pub(crate) enum Scope {
+    Credentials(Ident),
+    Global(Ident),
+    Value(Expr),
+}
+
+pub(crate) enum Fingerprint {
+    None(Ident),
+    Value(Expr),
+}
+
+pub(crate) enum OnError {
+    Replay,
+    Retry,
+    RetryIf(Expr),
+}
+
+pub(crate) enum OnCrash {
+    Refuse,
+    Retry,
+    Recover(Expr),
+}
+
+impl Parse for Options {
+    fn parse(input: ParseStream<'_>) -> Result<Self> {
+        let mut options = Self {
+            key: None,
+            scope: None,
+            fingerprint: None,
+            optional: false,
+            ttl: 86_400_000,
+            wait: 10_000,
+            lease: 10_000,
+            on_error: None,
+            on_crash: OnCrash::Refuse,
+            name: None,
+            store: None,
+            runtime: parse_quote!(::idem_runtime),
+        };
+        let mut seen = Vec::new();
+        while !input.is_empty() {
+            let name = input.call(Ident::parse_any).map_err(|error| {
+                Error::new(error.span(), "expected an option, as in `ttl = \"30m\"`")
+            })?;
+            let (option, example) = OPTIONS
+                .into_iter()
+                .find(|(option, _)| name == option)
+                .ok_or_else(|| unknown(&name))?;
+            if seen.contains(&option) {
+                return Err(Error::new(name.span(), format!("`{name}` is given twice; keep one")));
+            }
+            seen.push(option);
+            match (example.is_empty(), input.parse::<Option<Token![=]>>()?) {
+                (true, Some(_)) => {
+                    return Err(Error::new(
+                        name.span(),
+                        format!("`{name}` takes no value; write it alone, or leave it out"),
+                    ));
+                }
+                (false, equals)
+                    if equals.is_none() || input.is_empty() || input.peek(Token![,]) =>
+                {
+                    return Err(Error::new(
+                        name.span(),
+                        format!("`{name}` needs a value, as in `{name} = {example}`"),
+                    ));
+                }
+                _ => options.set(option, input)?,
+            }
+            if !input.is_empty() {
+                input.parse::<Token![,]>()?;
+            }
+        }
+        Ok(options)
+    }
+}
+
+impl Options {
+    fn set(&mut self, option: &str, input: ParseStream<'_>) -> Result<()> {
+        match option {
+            "key" => self.key = Some(key(input.parse()?)?),
+            "scope" => self.scope = Some(scope(input.parse()?)),
+            "fingerprint" => self.fingerprint = Some(fingerprint(input.parse()?)),
+            "optional" => self.optional = true,
+            "ttl" => {
+                self.ttl = positive(
+                    input,
+                    "a result kept for no time protects nothing; write, say, \"30m\"",
+                )?
+            }
+            "wait" => self.wait = millis(input)?.0,
+            "lease" => {
+                self.lease = positive(
+                    input,
+                    "a lease of zero counts every body as dead; write, say, \"10s\"",
+                )?
+            }
+            "on_error" => self.on_error = Some(on_error(&input.parse()?)?),
+            "on_crash" => self.on_crash = on_crash(&input.parse()?)?,
+            "name" => self.name = Some(name(&input.parse()?)?),
+            "store" => self.store = Some(input.parse()?),
+            _ => {
+                let path = input.call(Path::parse_mod_style);
+                self.runtime = path.map_err(|error| {
+                    Error::new(error.span(), "write a path without quotes, as in `crate = my_idem`")
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unknown(name: &Ident) -> Error {
+    let (written, names) = (name.to_string().to_lowercase(), OPTIONS.map(|(name, _)| name));
+    let distance = |option: &&str| strsim::damerau_levenshtein(option, &written);
+    let hint = match names
+        .into_iter()
+        .min_by_key(distance)
+        .filter(|nearest| distance(nearest) <= written.len() / 3 + 1)
+    {
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None => format!("the options are {}", names.join(", ")),
+    };
+    Error::new(name.span(), format!("unknown option `{name}`; {hint}"))
+}
+
+fn key(expr: Expr) -> Result<Key> {
+    if applied(&expr, "token").is_some() {
+        return Err(Error::new_spanned(
+            expr,
+            "`token` is reserved; write `header(\"Name\")`, or an expression over the arguments",
+        ));
+    }
+    let Some(argument) = applied(&expr, "header") else { return Ok(Key::Value(expr)) };
+    let name =
+        string(argument, "write the header's name in quotes, as in `header(\"Idempotency-Key\")`")?;
+    let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
+    if !(1..=1024).contains(&name.value().len()) || !name.value().bytes().all(is_token) {
+        return Err(Error::new(
+            name.span(),
+            "invalid header name; write letters, digits and hyphens, as in \"Idempotency-Key\"",
+        ));
+    }
+    Ok(Key::Header(name))
+}
+
+fn scope(expr: Expr) -> Scope {
+    match word(&expr) {
+        Some(word) if word == "credentials" => Scope::Credentials(word.clone()),
+        Some(word) if word == "global" => Scope::Global(word.clone()),
+        _ => Scope::Value(expr),
+    }
+}
+
+fn fingerprint(expr: Expr) -> Fingerprint {
+    match word(&expr) {
+        Some(word) if word == "none" => Fingerprint::None(word.clone()),
+        _ => Fingerprint::Value(expr),
+    }
+}
+
+fn on_error(expr: &Expr) -> Result<OnError> {
+    match (word(expr), applied(expr, "retry_if")) {
+        (Some(word), _) if word == "replay" => Ok(OnError::Replay),
+        (Some(word), _) if word == "retry" => Ok(OnError::Retry),
+        (_, Some(predicate)) => Ok(OnError::RetryIf(predicate.clone())),
+        _ => Err(Error::new_spanned(expr, "write `replay`, `retry` or `retry_if(predicate)`")),
+    }
+}
+
+fn on_crash(expr: &Expr) -> Result<OnCrash> {
+    match (word(expr), applied(expr, "recover")) {
+        (Some(word), _) if word == "refuse" => Ok(OnCrash::Refuse),
+        (Some(word), _) if word == "retry" => Ok(OnCrash::Retry),
+        (_, Some(recovery)) => Ok(OnCrash::Recover(recovery.clone())),
+        _ => Err(Error::new_spanned(expr, "write `refuse`, `retry` or `recover(expression)`")),
+    }
+}
+
+fn name(expr: &Expr) -> Result<LitStr> {
+    const FORM: &str = "write a name in quotes, as in `name = \"pay\"`";
+    let name = string(expr, FORM)?;
+    if name.value().is_empty() { Err(Error::new(name.span(), FORM)) } else { Ok(name) }
+}
+
+fn millis(input: ParseStream<'_>) -> Result<(u64, Span)> {
+    let text = string(&input.parse()?, "write the duration in quotes, as in \"30m\"")?;
+    let millis = duration::millis(&text.value());
+    Ok((
+        millis.map_err(|fix| Error::new(text.span(), format!("invalid duration; {fix}")))?,
+        text.span(),
+    ))
+}
+
+fn positive(input: ParseStream<'_>, if_zero: &str) -> Result<u64> {
+    match millis(input)? {
+        (0, span) => Err(Error::new(span, if_zero)),
+        (millis, _) => Ok(millis),
+    }
+}
+
+/// Looks through the invisible group that `macro_rules!` puts around a fragment.
+fn bare(expr: &Expr) -> &Expr {
+    if let Expr::Group(group) = expr { bare(&group.expr) } else { expr }
+}
+
+fn string(expr: &Expr, otherwise: &str) -> Result<LitStr> {
+    match bare(expr) {
+        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => Ok(text.clone()),
+        _ => Err(Error::new_spanned(expr, otherwise)),
+    }
+}
+
+fn word(expr: &Expr) -> Option<&Ident> {
+    if let Expr::Path(path) = bare(expr) { path.path.get_ident() } else { None }
+}
+
+/// The argument of `function(argument)`.
+fn applied<'e>(expr: &'e Expr, function: &str) -> Option<&'e Expr> {
+    match bare(expr) {
+        Expr::Call(call) if call.args.len() == 1 && word(&call.func)? == function => {
+            call.args.first()
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::{select, subsequence};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn options_come_in_any_order_but_once(chosen in subsequence(OPTIONS.to_vec(), 1..12).prop_shuffle()) {
+            let write = |(name, value): &(&str, &str)| if value.is_empty() { name.to_string() } else { format!("{name} = {value}") };
+            let text = chosen.iter().map(write).collect::<Vec<_>>().join(", ");
+            let options: Options = syn::parse_str(&text).unwrap();
+            prop_assert_eq!(options.optional, text.contains("optional"));
+            prop_assert_eq!(options.ttl, if text.contains("ttl") { 1_800_000 } else { 86_400_000 });
+
+            let twice = syn::parse_str::<Options>(&format!("{text}, {}", write(&chosen[0])));
+            prop_assert!(twice.is_err_and(|error| error.to_string().contains("twice")));
+        }
+
+        #[test]
+        fn a_slip_of_one_letter_gets_a_suggestion((name, _) in select(OPTIONS.to_vec()), at: prop::sample::Index) {
+            let mut slip = name.to_owned();
+            slip.insert(at.index(name.len()), 'z');
+            let error = syn::parse_str::<Options>(&slip).err().unwrap().to_string();
+            prop_assert!(error.ends_with(&format!("did you mean `{name}`?")), "{}", error);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Lets one call per key and process talk to the store. Its duplicates listen to what it learns.
+
+use std::collections::hash_map::Entry as MapEntry;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{Error, Id};
+
+const SHARDS: usize = 64;
+
+/// What a key was seen to hold.
+#[derive(Clone)]
+pub(super) struct Sighting {
+    pub(super) record: Bytes,
+    /// It is a claim whose lease has run out.
+    pub(super) lapsed: bool,
+}
+
+impl Sighting {
+    pub(super) fn of(record: Bytes) -> Self {
+        Self { record, lapsed: false }
+    }
+}
+
+/// What the seat's holder has learned, if anything yet.
+pub(super) type News = Option<Result<Sighting, Error>>;
+
+/// Most keys never have a duplicate, and so never pay for a channel.
+enum Slot {
+    Quiet(News),
+    Watched(watch::Sender<News>),
+}
+
+type Shard = Mutex<HashMap<Id, Slot>>;
+
+pub(super) struct Gate {
+    shards: [Arc<Shard>; SHARDS],
+    pub(super) running: Census,
+    pub(super) waiting: Census,
+}
+
+impl Gate {
+    pub(super) fn new() -> Self {
+        let shards = std::array::from_fn(|_| Arc::default());
+        Self { shards, running: Census::default(), waiting: Census::default() }
+    }
+
+    /// Takes the key's seat, or else listens to the call that has it.
+    pub(super) fn enter(&self, id: Id) -> Result<Seat, watch::Receiver<News>> {
+        let shard = &self.shards[usize::from(id.as_bytes()[0]) % SHARDS];
+        match shard.lock().entry(id) {
+            MapEntry::Vacant(slot) => {
+                slot.insert(Slot::Quiet(None));
+                Ok(Seat { id, shard: Some(Arc::clone(shard)) })
+            }
+            MapEntry::Occupied(mut slot) => Err(slot.get_mut().listen()),
+        }
+    }
+
+    /// How many seats are taken.
+    pub(super) fn len(&self) -> usize {
+        self.shards.iter().map(|shard| shard.lock().len()).sum()
+    }
+}
+
+impl Slot {
+    fn listen(&mut self) -> watch::Receiver<News> {
+        match self {
+            Self::Watched(sender) => sender.subscribe(),
+            Self::Quiet(news) => {
+                let (sender, receiver) = watch::channel(news.take());
+                *self = Self::Watched(sender);
+                receiver
+            }
+        }
+    }
+}
+
+/// The right to act on a key in this process. Dropping it wakes the listeners.
+pub(super) struct Seat {
+    pub(super) id: Id,
+    /// `None` once the seat is left or handed on.
+    shard: Option<Arc<Shard>>,
+}
+
+impl Seat {
+    /// Tells present and future listeners what the key holds.
+    pub(super) fn publish(&self, sighting: Sighting) {
+        self.with_slot(|slot| match slot {
+            Slot::Quiet(news) => *news = Some(Ok(sighting)),
+            Slot::Watched(sender) => drop(sender.send_replace(Some(Ok(sighting)))),
+        });
+    }
+
+    pub(super) fn listen(&self) -> watch::Receiver<News> {
+        self.with_slot(Slot::listen).unwrap_or_else(|| watch::channel(None).1)
+    }
+
+    pub(super) fn has_listeners(&self) -> bool {
+        let listened =
+            |slot: &mut Slot| matches!(slot, Slot::Watched(sender) if !sender.is_closed());
+        self.with_slot(listened).unwrap_or(false)
+    }
+
+    /// Frees the seat, with a last word for any listeners.
+    pub(super) fn leave(&mut self, news: impl FnOnce() -> News) {
+        let slot = self.shard.take().and_then(|shard| shard.lock().remove(&self.id));
+        if let Some(Slot::Watched(sender)) = slot
+            && let Some(news) = news()
+        {
+            sender.send_replace(Some(news));
+        }
+    }
+
+    /// Moves the seat out of a borrowed place.
+    pub(super) fn hand_on(&mut self) -> Self {
+        Self { id: self.id, shard: self.shard.take() }
+    }
+
+    fn with_slot<T>(&self, act: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+        self.shard.as_ref()?.lock().get_mut(&self.id).map(act)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.leave(|| None);
+    }
+}
+
+/// Counts the calls in one state, by counting the clones of an `Arc`.
+#[derive(Default)]
+pub(super) struct Census(Arc<()>);
+
+/// One call's place in a [`Census`], until dropped.
+pub(super) struct Counted(#[expect(dead_code, reason = "held for its count")] Arc<()>);
+
+impl Census {
+    pub(super) fn admit(&self, limit: usize) -> Option<Counted> {
+        let counted = Counted(Arc::clone(&self.0));
+        (self.len() <= limit).then_some(counted)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}

@@ -1,0 +1,167 @@
+//! Why a call was refused, and why a store could not be set up.
+
+use std::sync::Arc;
+
+use crate::Id;
+use crate::store::StoreError;
+
+/// Why a call got no result. Its text is safe to show to the caller, and says what to do.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The key, or a part of it, is absent, empty or null.
+    #[error(
+        "The idempotency key is missing or empty. Send a unique one, such as a UUID, in {place}, \
+         and the same one with each retry."
+    )]
+    KeyMissing {
+        /// Where the key belongs.
+        place: String,
+    },
+    /// The key is malformed.
+    #[error("The idempotency key is invalid: {reason}.")]
+    KeyInvalid {
+        /// The rule that it breaks.
+        reason: &'static str,
+    },
+    /// The first call with this key is still running.
+    #[error("The first request with this key is still running. Retry later with the same key.")]
+    InProgress(Id),
+    /// The key was first used with another request.
+    #[error(
+        "This key was first used for a different request. Repeat that request unchanged, or use \
+         a new key for a new operation."
+    )]
+    KeyReused(Id),
+    /// The key was first used with other credentials.
+    #[error(
+        "This key was first used with other credentials. Retry with those, or use a new key for \
+         a new operation."
+    )]
+    CallerMismatch(Id),
+    /// The body started, then died, panicked or passed its time limit.
+    #[error(
+        "The first request with this key was interrupted, and may have taken effect. Find out \
+         whether it did before you send it under a new key."
+    )]
+    OutcomeUnknown(Id),
+    /// The body finished, but its result could not be kept.
+    #[error(
+        "The first request with this key finished with {outcome}, but its answer could not be \
+         kept. Look up the result; do not send the request under a new key."
+    )]
+    NotReplayable {
+        /// The key's record.
+        id: Id,
+        /// How it finished, such as `status 200`.
+        outcome: String,
+    },
+    /// The key has a record that this program cannot decode.
+    #[error(
+        "This key has a record that cannot be read, so its request may have taken effect. Find \
+         out whether it did before you send it under a new key."
+    )]
+    RecordUnreadable(Id),
+    /// The store is down, slow or full. This call has not run the body.
+    #[error(
+        "The idempotency store is unavailable, so this request was not run. Retry later with \
+         the same key."
+    )]
+    StoreUnavailable(#[source] StoreError),
+    /// JSON is nested deeper than [`Limits::json_depth`](crate::Limits::json_depth).
+    #[error("The JSON is nested more than {limit} levels deep. Send a flatter document.")]
+    TooDeep {
+        /// The deepest nesting allowed.
+        limit: usize,
+    },
+    /// The application is set up wrongly. The cause says how; the body has not run.
+    #[error(
+        "This service's retry protection is set up wrongly, so the request was not run. Its \
+         operator will find the cause in the log."
+    )]
+    Misconfigured(#[source] Arc<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// A stable name for the kind of error, such as `key_reused`.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::KeyMissing { .. } => "key_missing",
+            Self::KeyInvalid { .. } => "key_invalid",
+            Self::InProgress(_) => "in_progress",
+            Self::KeyReused(_) => "key_reused",
+            Self::CallerMismatch(_) => "caller_mismatch",
+            Self::OutcomeUnknown(_) => "outcome_unknown",
+            Self::NotReplayable { .. } => "not_replayable",
+            Self::RecordUnreadable(_) => "record_unreadable",
+            Self::StoreUnavailable(_) => "store_unavailable",
+            Self::TooDeep { .. } => "too_deep",
+            Self::Misconfigured(_) => "misconfigured",
+        }
+    }
+
+    /// The record that caused the refusal, if one did.
+    pub fn id(&self) -> Option<Id> {
+        match self {
+            Self::InProgress(id)
+            | Self::KeyReused(id)
+            | Self::CallerMismatch(id)
+            | Self::OutcomeUnknown(id)
+            | Self::NotReplayable { id, .. }
+            | Self::RecordUnreadable(id) => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// Whether the same call is worth repeating later.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::InProgress(_) | Self::StoreUnavailable(_))
+    }
+
+    pub(crate) fn misconfigured(cause: impl Into<BoxError>) -> Self {
+        Self::Misconfigured(cause.into().into())
+    }
+
+    /// Logs the refusals that need an operator, with the cause that callers are not shown.
+    pub(crate) fn log(&self) {
+        match self {
+            Self::StoreUnavailable(cause) => tracing::warn!(%cause, "the store is unavailable"),
+            Self::Misconfigured(cause) => tracing::error!(%cause, "idem is set up wrongly"),
+            Self::OutcomeUnknown(id) => tracing::warn!(%id, "a key's outcome is unknown"),
+            Self::RecordUnreadable(id) => tracing::error!(%id, "a record cannot be read"),
+            _ => {}
+        }
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::StoreUnavailable(error)
+    }
+}
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a store could not be opened or installed. It never holds the store's URL.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SetupError {
+    /// The URL is malformed.
+    #[error("invalid store URL: {0}")]
+    Url(String),
+    /// The URL needs a Cargo feature that is off.
+    #[error("this store URL needs the `{0}` feature of idem-runtime; turn it on in Cargo.toml")]
+    Feature(&'static str),
+    /// The server could not be reached, or refused the connection.
+    #[error("cannot open the store ({0}); check its address and credentials")]
+    Connect(#[source] StoreError),
+    /// The server cannot keep the promise as it is configured.
+    #[error("{0}")]
+    Unsuitable(String),
+    /// [`install`](crate::Idempotency::install) was called twice.
+    #[error("a store is already installed; call `install` once, or layer stores on routers")]
+    AlreadyInstalled,
+    /// [`install`](crate::Idempotency::install) came after a call had used the built-in store.
+    #[error("the built-in memory store is already in use; call `install` before serving requests")]
+    BuiltInUsed,
+}

@@ -1,0 +1,77 @@
+//! Reading the key header.
+
+use std::borrow::Cow;
+
+use axum::http::{HeaderMap, HeaderName};
+
+use crate::Error;
+
+/// The key in the `name` headers, or an empty one if there is none.
+pub(crate) fn read<'h>(headers: &'h HeaderMap, name: &HeaderName) -> Result<Cow<'h, str>, Error> {
+    let mut keys = headers.get_all(name).iter().map(|value| parse(value.as_bytes()));
+    let first = keys.next().transpose()?.unwrap_or_default();
+    for key in keys {
+        if key? != first {
+            return Err(invalid("its header is repeated with different values; send one"));
+        }
+    }
+    Ok(first)
+}
+
+/// Reads a bare key, or an RFC 9651 string.
+pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, str>, Error> {
+    let text = str::from_utf8(value.trim_ascii())
+        .ok()
+        .filter(|text| text.bytes().all(|byte| matches!(byte, b' '..=b'~')))
+        .ok_or_else(|| invalid("use printable ASCII only"))?;
+    let key = match text.strip_prefix('"') {
+        Some(quoted) => unquote(quoted).map(Cow::Owned).ok_or_else(|| {
+            invalid("a quoted key ends at its closing quote, and escapes only `\\\"` and `\\\\`")
+        })?,
+        None => Cow::Borrowed(text),
+    };
+    if key.len() > 255 {
+        return Err(invalid("use at most 255 characters"));
+    }
+    Ok(key)
+}
+
+fn unquote(quoted: &str) -> Option<String> {
+    let (mut key, mut chars) = (String::with_capacity(quoted.len()), quoted.chars());
+    loop {
+        match chars.next()? {
+            '"' => return chars.next().is_none().then_some(key),
+            '\\' => key.push(chars.next().filter(|escaped| matches!(escaped, '"' | '\\'))?),
+            other => key.push(other),
+        }
+    }
+}
+
+fn invalid(reason: &'static str) -> Error {
+    Error::KeyInvalid { reason }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn quoted_and_bare_are_one_key(key in "[!#-~]([ -~]{0,253}[!-~])?") {
+            let quoted = format!("\"{}\"", key.replace('\\', "\\\\").replace('"', "\\\""));
+            prop_assert_eq!(parse(quoted.as_bytes()).unwrap(), &*key);
+            prop_assert_eq!(parse(key.as_bytes()).unwrap(), &*key);
+        }
+
+        #[test]
+        fn an_accepted_key_is_short_and_printable(value in "[ \t\"\\\\aé\u{7f}]{0,6}|a{250,260}") {
+            if let Ok(key) = parse(value.as_bytes()) {
+                prop_assert!(key.len() <= 255 && key.bytes().all(|byte| (32..127).contains(&byte)));
+            }
+        }
+    }
+}

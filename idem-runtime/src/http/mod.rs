@@ -1,0 +1,34 @@
+//! The axum front end: what [`#[idempotent]`](crate::idempotent) does around a handler's body.
+
+mod caller;
+#[doc(hidden)]
+pub(crate) mod extract;
+mod fingerprint;
+#[doc(hidden)]
+pub(crate) mod handler;
+mod key;
+pub(crate) mod problem;
+mod recording;
+#[doc(hidden)]
+pub(crate) mod unit;
+
+use axum::Extension;
+use axum::http::HeaderName;
+use axum::middleware::AddExtension;
+
+pub use self::caller::CallerBlind;
+pub use self::problem::Problem;
+use crate::{Idempotency, ambient};
+
+/// The header that marks a replayed response, with the value `true`.
+pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+
+/// Gives this store to the `#[idempotent]` handlers of the routes added so far.
+impl<S> tower_layer::Layer<S> for Idempotency {
+    type Service = AddExtension<S, Self>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        ambient::layered(self);
+        Extension(self.clone()).layer(inner)
+    }
+}

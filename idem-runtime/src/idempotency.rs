@@ -1,0 +1,109 @@
+//! The handle that applications configure.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::Engine;
+use crate::store::Store;
+use crate::{Limits, SetupError, ambient, connect};
+
+/// A store, and the settings for the calls that use it. Clones share both.
+///
+/// A call uses its `store` option, else the router's layer, else the installed one, else a
+/// built-in memory store.
+///
+/// ```no_run
+/// # use idem_runtime::Idempotency;
+/// # async fn setup(app: axum::Router) -> Result<(), idem_runtime::SetupError> {
+/// // For the whole process:
+/// Idempotency::connect("redis://127.0.0.1").await?.install()?;
+/// // For one router, as in a test:
+/// let app = app.layer(Idempotency::memory());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use = "install it, layer it on a router, or name it in a `store` option"]
+pub struct Idempotency(pub(crate) Arc<Settings>);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) engine: Engine,
+    #[cfg(feature = "axum")]
+    pub(crate) render: Option<crate::http::problem::Render>,
+}
+
+impl Idempotency {
+    /// Keeps records in `store`.
+    pub fn new(store: impl Store) -> Self {
+        Self(Arc::new(Settings {
+            engine: Engine::new(store),
+            #[cfg(feature = "axum")]
+            render: None,
+        }))
+    }
+
+    /// Keeps records in a new [`MemoryStore`](crate::store::MemoryStore).
+    #[cfg(feature = "moka")]
+    pub fn memory() -> Self {
+        Self::new(crate::store::MemoryStore::new())
+    }
+
+    /// Opens the store at `url`, and checks that it can keep the promise.
+    ///
+    /// | URL | settings |
+    /// |---|---|
+    /// | `memory://` | `budget` |
+    /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction` |
+    /// | `redis+cluster://[user:password@]host:port,host:port` | the same |
+    /// | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` | the same, `sentinel_username`, `sentinel_password` |
+    ///
+    /// Settings are query parameters. Write `rediss` in place of `redis` for TLS.
+    ///
+    /// # Errors
+    ///
+    /// The URL is malformed, or the server is unreachable or unsuitable.
+    pub async fn connect(url: &str) -> Result<Self, SetupError> {
+        connect::open(url).await
+    }
+
+    /// Makes this the store of every call in the process that has no other.
+    ///
+    /// # Errors
+    ///
+    /// A store is already installed, or a call has already used the built-in one.
+    pub fn install(&self) -> Result<(), SetupError> {
+        ambient::install(self)
+    }
+
+    /// Replaces the default limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        Arc::make_mut(&mut self.0).engine.limits = limits;
+        self
+    }
+
+    /// Keeps replayed results in this process for up to `time`, so that a hot key does not reach
+    /// the store on every retry.
+    ///
+    /// The cache holds up to 64 MiB, of finished results only, and none past its expiry.
+    #[cfg(feature = "moka")]
+    pub fn local_cache(mut self, time: Duration) -> Self {
+        Arc::make_mut(&mut self.0).engine.cache = crate::engine::Cache::new(time);
+        self
+    }
+
+    /// Waits for running bodies and unsaved results, and returns how many keys were still
+    /// unfinished after `limit`.
+    ///
+    /// Call it once the server has stopped: a body whose client hung up runs on by itself, and
+    /// exiting under it leaves its outcome unknown.
+    pub async fn drain(&self, limit: Duration) -> usize {
+        self.0.engine.drain(limit).await
+    }
+}
+
+impl fmt::Debug for Idempotency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Idempotency").field("limits", &self.0.engine.limits).finish_non_exhaustive()
+    }
+}

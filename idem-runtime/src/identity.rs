@@ -1,0 +1,205 @@
+//! The digests that name a record, its caller and its request.
+//!
+//! Stored records depend on every byte hashed here. Golden vectors pin them.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+use sha2::{Digest as _, Sha256};
+
+use crate::{Error, json};
+
+/// The first 128 bits of a SHA-256 hash.
+pub(crate) type Digest = [u8; 16];
+
+/// Stands for a caller or a request that is not compared.
+pub(crate) const ANY: Digest = [0; 16];
+
+/// Hashes a sequence of fields, each behind its length, so that no two sequences hash alike.
+#[derive(Default)]
+pub(crate) struct Hasher(Sha256);
+
+impl Hasher {
+    pub(crate) fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        let bytes = bytes.as_ref();
+        self.count(bytes.len()).0.update(bytes);
+        self
+    }
+
+    /// Hashes a number in LEB128, which keeps short inputs within few blocks.
+    pub(crate) fn count(&mut self, mut count: usize) -> &mut Self {
+        while count >= 0x80 {
+            self.0.update([count as u8 | 0x80]);
+            count >>= 7;
+        }
+        self.0.update([count as u8]);
+        self
+    }
+
+    pub(crate) fn finish(&mut self) -> Digest {
+        let hash = self.0.finalize_reset();
+        std::array::from_fn(|index| hash[index])
+    }
+}
+
+/// Names a record: a digest of operation, scope and key. It prints as 32 hexadecimal digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(Digest);
+
+impl Id {
+    pub(crate) fn new(operation: &str, scope: &Scope, key: &Value<'_>) -> Self {
+        let mut hasher = Hasher::default();
+        hasher.field(operation);
+        match scope {
+            Scope::Global => hasher.count(0),
+            Scope::Credentials => hasher.count(1),
+            Scope::Value(value) => value.hash(hasher.count(2)),
+        };
+        Self(key.hash(&mut hasher).finish())
+    }
+
+    /// The id with these bytes.
+    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    /// The id's bytes, for a store to key on.
+    pub const fn as_bytes(&self) -> &[u8; 16] {
+        &self.0
+    }
+
+    pub(crate) fn to_hex(self) -> [u8; 32] {
+        let mut digits = [0; 32];
+        // Fails only on a buffer of the wrong length.
+        _ = hex::encode_to_slice(self.0, &mut digits);
+        digits
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&String::from_utf8_lossy(&self.to_hex()))
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Id {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let reason = "a record's id is 32 hexadecimal digits";
+        hex::FromHex::from_hex(text).map(Self).map_err(|_| Error::KeyInvalid { reason })
+    }
+}
+
+/// Whose keys a call's key is among.
+#[derive(Debug)]
+#[doc(hidden)]
+pub enum Scope {
+    Global,
+    Credentials,
+    Value(Value<'static>),
+}
+
+/// A key, scope or fingerprint in canonical form: a string's own text, or else canonical JSON.
+#[derive(Clone)]
+pub struct Value<'a> {
+    text: Cow<'a, str>,
+    is_string: bool,
+    /// It is, or contains, a null, an empty string or an empty collection.
+    blank: bool,
+}
+
+impl<'a> Value<'a> {
+    pub(crate) fn string(text: impl Into<Cow<'a, str>>) -> Self {
+        let text = text.into();
+        Self { blank: text.is_empty(), is_string: true, text }
+    }
+
+    pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
+        let written = serde_json::to_vec(value).map_err(Error::misconfigured)?;
+        if written.starts_with(b"\"") {
+            let text: String = serde_json::from_slice(&written).map_err(Error::misconfigured)?;
+            return Ok(Self::string(text));
+        }
+        let (bytes, blank) = match json::canonical(&written, json::MAX_DEPTH)? {
+            Some(canonical) => (canonical.bytes, canonical.has_blank),
+            None => (written, false),
+        };
+        let text = String::from_utf8(bytes).map_err(Error::misconfigured)?;
+        Ok(Self { text: text.into(), is_string: false, blank })
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.blank
+    }
+
+    pub(crate) fn digest(&self) -> Digest {
+        self.hash(&mut Hasher::default()).finish()
+    }
+
+    pub(crate) fn into_text(self) -> String {
+        self.text.into_owned()
+    }
+
+    fn hash<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
+        hasher.count(self.is_string.into()).field(&*self.text)
+    }
+}
+
+/// Scope values identify people, so no value is ever printed.
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Value").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    fn id(scope: impl Serialize, key: impl Serialize) -> Id {
+        let scope = Scope::Value(Value::of(&scope).unwrap());
+        Id::new("op", &scope, &Value::of(&key).unwrap())
+    }
+
+    #[test]
+    fn parts_do_not_run_together() {
+        assert_ne!(id("a:b", "c"), id("a", "b:c"));
+        assert_ne!(id("ab", "c"), id("a", "bc"));
+        assert_ne!(id(1, "k"), id("1", "k"));
+        assert_ne!(id("s", ("a", "b")), id("s", r#"["a","b"]"#));
+    }
+
+    #[test]
+    fn map_order_does_not_count() {
+        let map = || (0..50).map(|n| (n, n)).collect::<HashMap<_, _>>();
+        assert_eq!(id("s", map()), id("s", map()));
+    }
+
+    #[test]
+    fn absent_parts_are_blank() {
+        fn blank(value: impl Serialize) -> bool {
+            Value::of(&value).unwrap().is_blank()
+        }
+        assert!(blank(None::<u8>) && blank("") && blank(()) && blank([0u8; 0]));
+        assert!(blank((1, None::<u8>)) && blank((1, "")) && blank(f64::NAN));
+        assert!(!blank(0) && !blank(false) && !blank("null") && !blank((1, "a")));
+    }
+
+    #[test]
+    fn an_id_reads_back_from_its_text() {
+        let id = id("s", "k");
+        assert_eq!(id.to_string().parse::<Id>().unwrap(), id);
+        assert!("12".parse::<Id>().is_err());
+    }
+}

@@ -1,0 +1,168 @@
+//! The checks that every [`Store`] must pass.
+//!
+//! ```
+//! use idem_runtime::store::{MemoryStore, conformance};
+//!
+//! # #[tokio::main] async fn main() {
+//! conformance::check(MemoryStore::new()).await;
+//! # }
+//! ```
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::{Store, Write};
+use crate::Id;
+
+const LONG: Duration = Duration::from_secs(600);
+const SHORT: Duration = Duration::from_millis(50);
+
+/// Runs every check on `store`, under random ids that expire within ten minutes.
+///
+/// Use a multi-threaded runtime, so that the races are real.
+///
+/// # Panics
+///
+/// At the first rule that `store` breaks, naming it.
+pub async fn check(store: impl Store) {
+    let store = Probe(Arc::new(store));
+    store.a_claim_holds_its_id().await;
+    store.only_the_named_value_is_replaced().await;
+    store.bytes_are_kept_whole().await;
+    store.each_write_sets_the_lifetime().await;
+    store.an_expired_value_is_absent().await;
+    store.a_race_has_one_winner().await;
+}
+
+struct Probe<S>(Arc<S>);
+
+fn fresh() -> Id {
+    Id::from_bytes(rand::random())
+}
+
+impl<S: Store> Probe<S> {
+    async fn write(&self, write: Write) -> Option<Bytes> {
+        self.0.write(write).await.expect("a write must succeed")
+    }
+
+    async fn value(&self, id: Id) -> Option<Bytes> {
+        self.0.read(id).await.expect("a read must succeed").map(|entry| entry.value)
+    }
+
+    async fn lifetime(&self, id: Id) -> Duration {
+        let entry = self.0.read(id).await.expect("a read must succeed");
+        entry.expect("a live value must be there").expires_in
+    }
+
+    async fn a_claim_holds_its_id(&self) {
+        let (id, a) = (fresh(), Some(Bytes::from("a")));
+        assert_eq!(self.value(id).await, None, "an unused id holds nothing");
+        assert_eq!(self.write(Write::claim(id, "a", LONG)).await, None, "a first claim is written");
+        assert_eq!(
+            self.write(Write::claim(id, "b", LONG)).await,
+            a,
+            "a second claim gets the first"
+        );
+        let again = self.write(Write::claim(id, "a", LONG)).await;
+        assert!(again.is_none() || again == a, "a repeated claim succeeds or meets itself");
+        assert_eq!(self.value(id).await, a, "the first claim stands");
+
+        let mut neighbour = *id.as_bytes();
+        neighbour[15] ^= 0x20;
+        assert_eq!(self.value(Id::from_bytes(neighbour)).await, None, "every bit of an id counts");
+    }
+
+    async fn only_the_named_value_is_replaced(&self) {
+        let id = fresh();
+        let replace =
+            |over: &'static str, new: &'static str| self.write(Write::replace(id, over, new, LONG));
+        assert_eq!(replace("lost", "aa").await, None, "an absent id takes any write");
+        for other in ["a", "AA", "aa ", "aa\0"] {
+            assert_eq!(replace(other, "b").await, Some("aa".into()), "`over` must match exactly");
+        }
+        assert_eq!(replace("aa", "b").await, None, "a matching write replaces");
+        assert_eq!(replace("aa", "c").await, Some("b".into()), "a former owner cannot overwrite");
+        assert_eq!(self.value(id).await, Some("b".into()), "a refused write changes nothing");
+    }
+
+    async fn bytes_are_kept_whole(&self) {
+        for size in [1, 256, (2 << 20) + 4096] {
+            let (id, value) = (fresh(), (0..=255).cycle().take(size).collect::<Bytes>());
+            self.write(Write::claim(id, "a", LONG)).await;
+            self.write(Write::replace(id, "a", value.clone(), LONG)).await;
+            assert!(self.value(id).await == Some(value.clone()), "{size} bytes read back whole");
+            let found = self.write(Write::claim(id, "b", LONG)).await;
+            assert!(found == Some(value), "{size} bytes come back whole to a second claim");
+        }
+    }
+
+    async fn each_write_sets_the_lifetime(&self) {
+        let id = fresh();
+        self.write(Write::claim(id, "a", LONG / 4)).await;
+        for keep in [LONG, LONG / 2] {
+            assert_eq!(
+                self.write(Write::replace(id, "a", "a", keep)).await,
+                None,
+                "a renewal is written"
+            );
+            self.write(Write::claim(id, "b", LONG * 2)).await;
+            self.write(Write::replace(id, "c", "b", SHORT)).await;
+            let left = self.lifetime(id).await;
+            assert!(
+                left <= keep && left > keep * 3 / 4,
+                "{left:?} is left of a write for {keep:?}"
+            );
+        }
+    }
+
+    async fn an_expired_value_is_absent(&self) {
+        let (claimed, replaced, lasting) = (fresh(), fresh(), fresh());
+        self.write(Write::claim(lasting, "a", SHORT)).await;
+        self.write(Write::replace(lasting, "a", "b", LONG)).await;
+        self.write(Write::claim(claimed, "a", SHORT)).await;
+        self.write(Write::claim(replaced, "a", LONG)).await;
+        self.write(Write::replace(replaced, "a", "b", SHORT)).await;
+        for id in [claimed, replaced] {
+            let expiry = async {
+                while self.value(id).await.is_some() {
+                    tokio::time::sleep(SHORT / 5).await;
+                }
+            };
+            tokio::time::timeout(Duration::from_secs(30), expiry)
+                .await
+                .expect("a value must expire");
+            assert_eq!(
+                self.write(Write::claim(id, "c", LONG)).await,
+                None,
+                "an expired id is free"
+            );
+            assert_eq!(self.value(id).await, Some("c".into()), "the new claim stands");
+        }
+        assert_eq!(self.value(lasting).await, Some("b".into()), "an old deadline is forgotten");
+    }
+
+    async fn a_race_has_one_winner(&self) {
+        for _ in 0..20 {
+            let id = fresh();
+            let mut over = None;
+            for round in ["claim", "takeover"] {
+                let value = |racer| Bytes::from(format!("{round} {racer}"));
+                let racers = (0..16).map(|racer| {
+                    let write =
+                        Write { over: over.clone(), ..Write::claim(id, value(racer), LONG) };
+                    let store = Self(Arc::clone(&self.0));
+                    tokio::spawn(async move { store.write(write).await })
+                });
+                let found = join_all(racers).await;
+                over = self.value(id).await;
+                for (racer, found) in found.into_iter().enumerate() {
+                    let met = found.expect("a write must not panic").or(Some(value(racer)));
+                    assert_eq!(met, over, "one {round} wins, and the others get its value");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Where records live: the [`Store`] trait, and the backends that come with idem.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[doc(no_inline)]
+pub use bytes::Bytes;
+
+use crate::Id;
+use crate::error::BoxError;
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+#[cfg(feature = "moka")]
+mod memory;
+#[cfg(feature = "redis")]
+mod redis;
+
+#[cfg(feature = "redis")]
+pub use self::redis::{RedisBuilder, RedisStore};
+#[cfg(feature = "moka")]
+pub use memory::MemoryStore;
+
+/// A map from ids to bytes that expire, with one atomic conditional write.
+///
+/// Claiming, renewing, completing and releasing a key are all that write, and the engine decides
+/// what the bytes mean. A store must hold to three rules, which the suite behind the `conformance`
+/// feature checks:
+///
+/// - An expired value counts as absent, by the store's own clock.
+/// - A live value is never dropped. A full store refuses new claims instead.
+/// - A call may be dropped at any point, and then happens entirely or not at all.
+pub trait Store: Send + Sync + 'static {
+    /// Stores `write.value` and returns `None`, if the id holds nothing or holds exactly
+    /// `write.over`. Otherwise changes nothing, and returns what the id holds.
+    fn write(&self, write: Write)
+    -> impl Future<Output = Result<Option<Bytes>, StoreError>> + Send;
+
+    /// Returns what `id` holds.
+    fn read(&self, id: Id) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
+
+    /// Whether other processes can see the records.
+    fn is_shared(&self) -> bool {
+        true
+    }
+}
+
+impl<S: Store> Store for Arc<S> {
+    fn write(
+        &self,
+        write: Write,
+    ) -> impl Future<Output = Result<Option<Bytes>, StoreError>> + Send {
+        S::write(self, write)
+    }
+
+    fn read(&self, id: Id) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send {
+        S::read(self, id)
+    }
+
+    fn is_shared(&self) -> bool {
+        S::is_shared(self)
+    }
+}
+
+/// A conditional write. See [`Store::write`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Write {
+    /// Where to write.
+    pub id: Id,
+    /// What to write. Never empty.
+    pub value: Bytes,
+    /// How long the value lives, from the moment it is written.
+    pub keep: Duration,
+    /// The one value that this write may replace.
+    pub over: Option<Bytes>,
+    /// A body starts if this write succeeds, so it must be as durable as the store can make it.
+    /// A full store may refuse a claim on an absent id, and must accept every other write.
+    pub claim: bool,
+}
+
+impl Write {
+    /// A claim on an absent id.
+    pub fn claim(id: Id, value: impl Into<Bytes>, keep: Duration) -> Self {
+        Self { id, value: value.into(), keep, over: None, claim: true }
+    }
+
+    /// A write that replaces `over`.
+    pub fn replace(
+        id: Id,
+        over: impl Into<Bytes>,
+        value: impl Into<Bytes>,
+        keep: Duration,
+    ) -> Self {
+        Self { id, value: value.into(), keep, over: Some(over.into()), claim: false }
+    }
+}
+
+/// A live value.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The bytes, as written.
+    pub value: Bytes,
+    /// How long they have left, by the store's clock. Read in one atomic step with `value`.
+    pub expires_in: Duration,
+}
+
+/// A store's failure, and whether the call may have taken effect all the same.
+#[derive(Clone, Debug)]
+pub struct StoreError {
+    cause: Arc<dyn std::error::Error + Send + Sync>,
+    uncertain: bool,
+}
+
+impl StoreError {
+    /// The call may or may not have taken effect. When in doubt, use this.
+    pub fn uncertain(cause: impl Into<BoxError>) -> Self {
+        Self { cause: cause.into().into(), uncertain: true }
+    }
+
+    /// The call changed nothing and never will: it was not sent, or the store is full.
+    pub fn refused(cause: impl Into<BoxError>) -> Self {
+        Self { cause: cause.into().into(), uncertain: false }
+    }
+
+    /// Whether the call may have taken effect.
+    pub fn is_uncertain(&self) -> bool {
+        self.uncertain
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cause.fmt(f)
+    }
+}
+
+impl std::error::Error for StoreError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.cause)
+    }
+}

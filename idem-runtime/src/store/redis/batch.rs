@@ -1,0 +1,145 @@
+//! The wire form of a batch of calls: one pipeline out, one reply per call back.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Script, Value};
+
+use super::node::{Call, Command, Reply};
+use crate::store::Write;
+
+pub(super) static WRITE: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("write.lua")));
+pub(super) static READ: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("read.lua")));
+
+enum Form<'a> {
+    /// A first claim: one native `SET NX GET`.
+    Native(&'a Write),
+    /// Any other write, in a script call of its own: a cluster refuses keys of several slots.
+    Scripted(&'a Write),
+    /// The same, in the one script call that ends the pipeline.
+    Merged(&'a Write),
+    Read,
+}
+
+impl Call {
+    fn form(&self, cluster: bool) -> Form<'_> {
+        match &self.command {
+            Command::Read => Form::Read,
+            // A claim that may have landed is written again, so that `WAIT` covers it.
+            Command::Write(write) if write.claim && write.over.is_none() && !self.maybe_sent => {
+                Form::Native(write)
+            }
+            Command::Write(write) if cluster => Form::Scripted(write),
+            Command::Write(write) => Form::Merged(write),
+        }
+    }
+}
+
+pub(super) fn encode(calls: &[Call], cluster: bool) -> Pipeline {
+    let mut pipeline = Pipeline::with_capacity(calls.len() + 2);
+    let mut merged = Vec::new();
+    for call in calls {
+        if call.asking {
+            pipeline.cmd("ASKING");
+        }
+        let key = &call.key[..];
+        match call.form(cluster) {
+            Form::Native(write) => {
+                let mut set = Cmd::with_capacity(7, 32 + key.len() + write.value.len());
+                set.arg("SET")
+                    .arg(key)
+                    .arg(&write.value[..])
+                    .arg("NX")
+                    .arg("GET")
+                    .arg("PX")
+                    .arg(millis(write));
+                pipeline.add_command(set);
+            }
+            Form::Scripted(write) => _ = pipeline.add_command(script(&[(key, write)])),
+            Form::Merged(write) => merged.push((key, write)),
+            Form::Read => _ = pipeline.cmd("EVALSHA").arg(READ.get_hash()).arg(1).arg(key),
+        }
+    }
+    if !merged.is_empty() {
+        pipeline.add_command(script(&merged));
+    }
+    pipeline
+}
+
+fn script(writes: &[(&[u8], &Write)]) -> Cmd {
+    let size = writes.iter().map(|(key, write)| key.len() + write.value.len() + 128).sum::<usize>();
+    let mut script = Cmd::with_capacity(3 + 4 * writes.len(), 64 + size);
+    script.arg("EVALSHA").arg(WRITE.get_hash()).arg(writes.len());
+    for (key, _) in writes {
+        script.arg(*key);
+    }
+    for (_, write) in writes {
+        script
+            .arg(write.over.as_deref().unwrap_or_default())
+            .arg(&write.value[..])
+            .arg(millis(write));
+    }
+    script
+}
+
+fn millis(write: &Write) -> u64 {
+    write.keep.as_millis().max(1).try_into().unwrap_or(u64::MAX)
+}
+
+/// Splits the replies to `encode(calls)` among the calls.
+pub(super) fn decode(
+    calls: &[Call],
+    cluster: bool,
+    mut values: Vec<Value>,
+) -> Vec<RedisResult<Reply>> {
+    let has_merged = calls.iter().any(|call| matches!(call.form(cluster), Form::Merged(_)));
+    let mut merged = array(if has_merged { values.pop() } else { Some(Value::Array(Vec::new())) });
+    let mut values = values.into_iter();
+    let reply = |call: &Call| {
+        if call.asking {
+            values.next();
+        }
+        match call.form(cluster) {
+            Form::Native(_) => found(values.next()),
+            Form::Scripted(_) => found(array(values.next())?.next()),
+            Form::Merged(_) => found(merged.as_mut().map_err(|error| error.clone())?.next()),
+            Form::Read => {
+                let mut pair = array(values.next())?;
+                match (found(pair.next())?, pair.next()) {
+                    // A negative time means no key, or one that never expires.
+                    (reply, Some(Value::Int(left))) => Ok(Reply {
+                        expires_in: left.try_into().map_or(Duration::MAX, Duration::from_millis),
+                        ..reply
+                    }),
+                    (_, other) => Err(unexpected(other)),
+                }
+            }
+        }
+    };
+    calls.iter().map(reply).collect()
+}
+
+fn found(value: Option<Value>) -> RedisResult<Reply> {
+    match value {
+        Some(Value::Nil) => Ok(Reply::default()),
+        Some(Value::BulkString(bytes)) => {
+            Ok(Reply { found: Some(bytes.into()), ..Reply::default() })
+        }
+        other => Err(unexpected(other)),
+    }
+}
+
+fn array(value: Option<Value>) -> RedisResult<std::vec::IntoIter<Value>> {
+    match value {
+        Some(Value::Array(items)) => Ok(items.into_iter()),
+        other => Err(unexpected(other)),
+    }
+}
+
+fn unexpected(value: Option<Value>) -> RedisError {
+    match value {
+        Some(Value::ServerError(error)) => error.into(),
+        _ => (ErrorKind::UnexpectedReturnType, "the server's reply has an unexpected type").into(),
+    }
+}

@@ -1,0 +1,65 @@
+//! What a server's `INFO` says about its fitness to keep records.
+
+use super::Settings;
+
+pub(super) struct Info(pub(super) String);
+
+impl Info {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+    }
+
+    /// Why a new connection cannot be used at all, with the fix.
+    pub(super) fn unusable(&self, as_cluster: bool) -> Option<String> {
+        let major = self
+            .get("redis_version")
+            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+        let mode = self.get("redis_mode").or(self.get("server_mode"));
+        Some(match (major, mode) {
+            (Some(major @ ..7), _) => {
+                format!("this server is Redis {major}; upgrade to Redis 7 or later, or to Valkey")
+            }
+            (_, Some("sentinel")) => {
+                "this server is a Sentinel; write redis+sentinel://host:port/name".to_owned()
+            }
+            (_, Some("cluster")) if !as_cluster => {
+                "this server is a cluster node; write redis+cluster://".to_owned()
+            }
+            _ if self.is_replica() => "this server is a replica; connect to its primary".to_owned(),
+            _ => return None,
+        })
+    }
+
+    /// Why an absent key does not prove that no body ran, with the fix.
+    pub(super) fn evicts(&self, settings: &Settings) -> Option<String> {
+        let policy = self.get("maxmemory_policy").filter(|policy| *policy != "noeviction")?;
+        (self.get("maxmemory") != Some("0") && !settings.accept_eviction).then(|| {
+            format!(
+                "this server may evict records (maxmemory-policy {}), and an evicted key would run again; \
+                 set maxmemory-policy to noeviction, or take the risk with `eviction=accept`",
+                policy.escape_debug()
+            )
+        })
+    }
+
+    pub(super) fn is_replica(&self) -> bool {
+        self.get("role").is_some_and(|role| role != "master")
+    }
+
+    pub(super) fn has_online_replica(&self) -> bool {
+        self.0.lines().any(|line| line.starts_with("slave") && line.contains("state=online"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_server_is_refused() {
+        let unusable =
+            |version| Info(format!("redis_version:{version}\r\nrole:master\r\n")).unusable(false);
+        assert!(unusable("6.2.14").unwrap().contains("upgrade to Redis 7"));
+        assert_eq!((unusable("7.0.0"), unusable("10.1.0")), (None, None));
+    }
+}

@@ -1,0 +1,198 @@
+//! Records in Redis or Valkey: one server, a Sentinel group or a cluster.
+//!
+//! Each record is one string under `<prefix><id in hex>`. This file routes and retries a call;
+//! `topology` knows which primary has a key, and `node` talks to one primary.
+
+mod batch;
+mod health;
+mod node;
+mod topology;
+mod url;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use redis::Client;
+
+use self::node::{Command, Fault, Reply};
+use self::topology::{Source, Topology};
+use super::{Entry, Store, StoreError, Write};
+use crate::{Id, SetupError};
+
+/// How long connecting, or the reply to one batch, may take before the connection is rebuilt.
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// How many nodes or connections one call may try.
+const TRIES: usize = 4;
+
+/// Keeps records in Redis 7 or later, or in Valkey. Clones share the connections.
+///
+/// ```no_run
+/// # use idem_runtime::{Idempotency, store::RedisStore};
+/// # async fn setup(client: redis::Client) -> Result<(), idem_runtime::SetupError> {
+/// let store = RedisStore::single(client).prefix("shop:").connect().await?;
+/// Idempotency::new(store).install()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RedisStore(Arc<Topology>);
+
+/// The settings of a [`RedisStore`] that is not yet connected.
+#[must_use]
+pub struct RedisBuilder {
+    source: Source,
+    settings: Settings,
+}
+
+#[derive(Clone, Debug)]
+struct Settings {
+    prefix: String,
+    /// `None` asks for one replica while any is online.
+    replicas: Option<u16>,
+    accept_eviction: bool,
+}
+
+impl RedisStore {
+    /// One server, with the address, credentials and TLS settings of `client`.
+    pub fn single(client: Client) -> RedisBuilder {
+        RedisBuilder::new(Source::Single(client.get_connection_info().clone()))
+    }
+
+    /// A cluster, found through any of `seeds`. Every node takes the seeds' credentials and
+    /// TLS settings.
+    pub fn cluster(seeds: impl IntoIterator<Item = Client>) -> RedisBuilder {
+        RedisBuilder::new(Source::Cluster(infos(seeds)))
+    }
+
+    /// The primary that `sentinels` know as `name`. It takes the credentials, database and TLS
+    /// settings of `primary`, whose address is ignored.
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item = Client>,
+        name: impl Into<String>,
+        primary: Client,
+    ) -> RedisBuilder {
+        let primary = primary.get_connection_info().clone();
+        RedisBuilder::new(Source::Sentinel {
+            sentinels: infos(sentinels),
+            name: name.into(),
+            primary,
+        })
+    }
+
+    /// Sends `command` to the key's primary, following redirects and failovers.
+    async fn call(&self, id: Id, command: Command) -> Result<Reply, StoreError> {
+        let topology = &self.0;
+        let key = [topology.settings.prefix.as_bytes(), &id.to_hex()].concat().into();
+        let mut call = node::Call { key, command, asking: false, maybe_sent: false };
+        let mut node = topology.route(&call.key);
+        let mut tries = 1;
+        loop {
+            let fault = match node.send(call.clone()).await {
+                Ok(reply) => match reply.unreplicated_since {
+                    Some(since) if !call.asking && !topology.confirm(&node, since).await => {
+                        Fault::deposed()
+                    }
+                    _ => return Ok(reply),
+                },
+                Err(fault) => fault,
+            };
+            call.maybe_sent |= fault.maybe_applied;
+            call.asking = fault.cause.code() == Some("ASK");
+            if fault.reroute && !call.asking {
+                topology.refresh().await;
+            }
+            if !fault.reroute || tries == TRIES {
+                // A full server refuses a claim even when the key exists.
+                if fault.cause.code() == Some("OOM")
+                    && !call.maybe_sent
+                    && matches!(call.command, Command::Write(_))
+                    && let Ok(reply) = Box::pin(self.call(id, Command::Read)).await
+                    && reply.found.is_some()
+                {
+                    return Ok(reply);
+                }
+                let error =
+                    if call.maybe_sent { StoreError::uncertain } else { StoreError::refused };
+                return Err(error(fault.cause));
+            }
+            tries += 1;
+            node = topology
+                .redirected(&node, &fault.cause)
+                .unwrap_or_else(|| topology.route(&call.key));
+        }
+    }
+}
+
+fn infos(clients: impl IntoIterator<Item = Client>) -> Vec<redis::ConnectionInfo> {
+    clients.into_iter().map(|client| client.get_connection_info().clone()).collect()
+}
+
+impl Store for RedisStore {
+    async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
+        Ok(self.call(write.id, Command::Write(write)).await?.found)
+    }
+
+    async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
+        let Reply { found, expires_in, .. } = self.call(id, Command::Read).await?;
+        Ok(found.map(|value| Entry { value, expires_in }))
+    }
+}
+
+impl RedisBuilder {
+    fn new(source: Source) -> Self {
+        let settings =
+            Settings { prefix: "idem:".to_owned(), replicas: None, accept_eviction: false };
+        Self { source, settings }
+    }
+
+    /// Starts every Redis key with `prefix` rather than `idem:`. Services that share a server
+    /// need one each.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.settings.prefix = prefix.into();
+        self
+    }
+
+    /// Starts a body only once `count` replicas have its claim, whether or not any is online.
+    /// Zero never waits. By default one replica must have it, while any is online.
+    pub fn replicas(mut self, count: u16) -> Self {
+        self.settings.replicas = Some(count);
+        self
+    }
+
+    /// Accepts a server that may evict records. A retry of an evicted key runs the body again.
+    pub fn accept_eviction(mut self) -> Self {
+        self.settings.accept_eviction = true;
+        self
+    }
+
+    /// Connects to every primary, and checks its version and eviction policy.
+    ///
+    /// Over TLS, this makes aws-lc the process's rustls provider if it has none.
+    ///
+    /// # Errors
+    ///
+    /// A primary is unreachable, too old, or may evict records.
+    pub async fn connect(self) -> Result<RedisStore, SetupError> {
+        #[cfg(feature = "tls")]
+        if self.source.uses_tls() {
+            // Fails only if there is a provider already.
+            _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        }
+        Topology::open(self.source, self.settings)
+            .await
+            .map(|topology| RedisStore(Arc::new(topology)))
+    }
+}
+
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RedisStore").field(&self.0.settings).finish()
+    }
+}
+
+impl fmt::Debug for RedisBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RedisBuilder").field(&self.settings).finish()
+    }
+}

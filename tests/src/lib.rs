@@ -1,0 +1,37 @@
+//! What the tests stand on: a client, an app whose side effects are counted, and real servers.
+
+pub mod app;
+pub mod client;
+pub mod hooked;
+pub mod node;
+pub mod process;
+pub mod redis;
+pub mod relay;
+
+use std::time::{Duration, Instant};
+
+/// Polls `condition` until it gives a value.
+///
+/// # Panics
+///
+/// After a minute, naming `what`.
+pub async fn eventually<T>(what: &str, mut condition: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = condition().await {
+            return value;
+        }
+        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Polls `condition` until it holds.
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    eventually(what, async || condition().await.then_some(())).await;
+}
+
+/// A number from the environment, for running a test at another size.
+pub fn size(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |size| size.parse().expect("a whole number"))
+}

@@ -1,0 +1,45 @@
+//! Tests of idem from outside. Those that start a server need the `servers` feature.
+
+mod contract;
+mod engine;
+mod formats;
+mod handlers;
+mod memory;
+mod recording;
+mod requests;
+mod simulation;
+mod urls;
+
+#[cfg(feature = "servers")]
+mod crashes;
+#[cfg(feature = "servers")]
+mod failover;
+#[cfg(feature = "servers")]
+mod redis;
+
+use axum::extract::State;
+use idem_tests::app::World;
+
+/// A handler with these options whose side effect is counted, and whose answer is that count.
+macro_rules! counted {
+    ($($options:tt)*) => {{
+        #[idem_runtime::idempotent($($options)*)]
+        async fn handler(world: $crate::Counted) -> String {
+            world.effect().await.to_string()
+        }
+        axum::routing::any(handler)
+    }};
+}
+use counted;
+
+type Counted = State<World>;
+
+/// A router with one route, `/pay`.
+fn pay(handler: axum::routing::MethodRouter<World>) -> axum::Router<World> {
+    axum::Router::new().route("/pay", handler)
+}
+
+/// Waits for a store's background writes.
+async fn settle(idem: &idem_runtime::Idempotency) {
+    assert_eq!(idem.drain(std::time::Duration::from_secs(60)).await, 0);
+}

@@ -1,0 +1,205 @@
+//! One Redis server: setup, safe defaults and broken connections.
+
+use idem_runtime::store::RedisStore;
+use idem_runtime::{Idempotency, SetupError};
+use idem_tests::app::App;
+use idem_tests::client::persist;
+use idem_tests::process::free_port;
+use idem_tests::redis::Redis;
+use idem_tests::relay::{Cut, Relay};
+use idem_tests::until;
+
+use crate::{contract, counted, pay, settle};
+
+pub async fn serve(url: &str) -> (Idempotency, App) {
+    let idem = Idempotency::connect(url).await.unwrap();
+    let app = App::serve(&idem, pay(counted!())).await;
+    (idem, app)
+}
+
+pub fn client(server: &Redis) -> redis::Client {
+    redis::Client::open(server.url()).unwrap()
+}
+
+async fn refusal(url: &str) -> String {
+    let error = Idempotency::connect(url).await.unwrap_err();
+    format!("{error} {error:?}")
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_keeps_the_contract() {
+    let redis = Redis::start("").await;
+    contract::check(RedisStore::single(client(&redis)).connect().await.unwrap()).await;
+    assert!(!redis.shows("INFO commandstats", "cmdstat_wait").await, "no replica, so no waiting");
+}
+
+#[tokio::test]
+async fn passwords_databases_and_prefixes() {
+    let redis = Redis::start("user shop on >p@ss/w#rd ~shop* +@all -config").await;
+    let url = |login, rest| format!("redis://{login}@127.0.0.1:{}{rest}", redis.port);
+    assert!(!refusal(&url("shop:hunter2", "")).await.contains("hunter2"));
+
+    let (_, app) = serve(&url("shop:p%40ss%2Fw%23rd", "/0?prefix=shop%20'%5D%5D:")).await;
+    let first = app.post("/pay", "k").header("authorization", "hunter2").await.ran(200);
+    let keys: Vec<String> = redis.query("KEYS *").await.unwrap();
+    assert!(
+        matches!(&keys[..], [key] if key.starts_with("shop ']]:") && key.len() == 9 + 32),
+        "{keys:?}"
+    );
+
+    for (rest, is_same) in
+        [("?prefix=shop%20']]:", true), ("?prefix=shop2", false), ("/3?prefix=shop%20']]:", false)]
+    {
+        let other =
+            app.twin(&Idempotency::connect(&url("shop:p@ss%2Fw%23rd", rest)).await.unwrap()).await;
+        let reply = other.post("/pay", "k").header("authorization", "hunter2").await;
+        assert_eq!((reply.status, reply.body == first.body), (200, is_same), "{rest}");
+    }
+}
+
+#[tokio::test]
+async fn tls_checks_the_certificate() {
+    let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
+    let (cert, key) = (dir.path().join("cert"), dir.path().join("key"));
+    std::fs::write(&cert, certified.cert.pem()).unwrap();
+    std::fs::write(&key, certified.signing_key.serialize_pem()).unwrap();
+    let mut redis = Redis::start(&format!(
+        "tls-port {port}\ntls-cert-file {cert:?}\ntls-key-file {key:?}\ntls-auth-clients no"
+    ))
+    .await;
+    redis.process.listens(port).await;
+
+    let url = format!("rediss://127.0.0.1:{port}");
+    assert!(refusal(&url).await.contains("certificate"));
+    let trust =
+        redis::TlsCertificates { client_tls: None, root_cert: Some(certified.cert.pem().into()) };
+    let store = RedisStore::single(redis::Client::build_with_tls(url, trust).unwrap())
+        .connect()
+        .await
+        .unwrap();
+    idem_runtime::store::conformance::check(store).await;
+}
+
+#[tokio::test]
+async fn the_wrong_kind_of_server_is_named() {
+    let (primary, node) = (
+        Redis::start("").await,
+        Redis::start(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await,
+    );
+    assert!(refusal(&primary.replica().await.url()).await.contains("connect to its primary"));
+    assert!(refusal(&node.url()).await.contains("write redis+cluster://"));
+    assert!(
+        refusal(&primary.url().replace("redis", "redis+cluster"))
+            .await
+            .contains("cluster support disabled")
+    );
+}
+
+#[tokio::test]
+async fn an_evicting_server_is_refused_unless_accepted() {
+    let redis =
+        Redis::start("maxmemory 64mb\nmaxmemory-policy volatile-lru\nrename-command CONFIG \"\"")
+            .await;
+    let error = Idempotency::connect(&redis.url()).await.unwrap_err();
+    assert!(matches!(&error, SetupError::Unsuitable(fix) if fix.contains("noeviction")), "{error}");
+    serve(&format!("{}?eviction=accept", redis.url())).await.1.post("/pay", "k").await.ran(200);
+
+    let unlimited = Redis::start("maxmemory-policy allkeys-lru").await;
+    serve(&unlimited.url()).await.1.post("/pay", "k").await.ran(200);
+}
+
+#[tokio::test]
+async fn a_full_server_replays_and_completes_and_refuses_new_keys() {
+    let redis = Redis::start("").await;
+    let (idem, app) = serve(&redis.url()).await;
+    let other = app.twin(&Idempotency::connect(&redis.url()).await.unwrap()).await;
+    let old = app.post("/pay", "old").await.ran(200);
+    app.world.hold(2);
+    let running = app.post("/pay", "running").spawn();
+    app.world.started(2).await;
+    redis.run("CONFIG SET maxmemory 1").await;
+
+    app.post("/pay", "new").await.refused(503, "store_unavailable");
+    app.post("/pay", "old").await.replays(&old);
+    let waiter = other.post("/pay", "running").spawn();
+    other.has_requests(1).await;
+    // The scripts must load again into a full server.
+    redis.run("SCRIPT FLUSH").await;
+    app.world.release();
+    waiter.await.unwrap().replays(&running.await.unwrap());
+    settle(&idem).await;
+    assert_eq!((app.runs(), redis.query("DBSIZE").await), (2, Ok(2)));
+}
+
+#[tokio::test]
+async fn a_lost_claim_or_reply_ends_in_one_run() {
+    let redis = Redis::start("").await;
+    let relay = Relay::to(redis.port);
+    let (idem, app) = serve(&format!("redis://127.0.0.1:{}", relay.port)).await;
+    let mut runs = 0;
+    for command in ["\r\nNX\r\n", "EVALSHA"] {
+        for cut in [Cut::Before, Cut::After, Cut::Deafen] {
+            relay.once(command, cut);
+            let key = runs.to_string();
+            let first = persist(|| app.post("/pay", &key)).await.ran(200);
+            settle(&idem).await;
+            app.post("/pay", &key).await.replays(&first);
+            runs += 1;
+        }
+    }
+    assert_eq!(app.runs(), runs);
+}
+
+#[tokio::test]
+async fn an_outage_runs_nothing_and_ends_by_itself() {
+    let mut redis = Redis::start("").await;
+    let (_, app) = serve(&redis.url()).await;
+    redis.process.freeze();
+    app.post("/pay", "frozen").await.refused(503, "store_unavailable");
+    assert_eq!(app.runs(), 0);
+    redis.process.thaw();
+    persist(|| app.post("/pay", "frozen")).await.ran(200);
+
+    redis.process.kill();
+    app.post("/pay", "down").await.refused(503, "store_unavailable");
+    redis.restart().await;
+    persist(|| app.post("/pay", "down")).await.ran(200);
+    assert_eq!(app.runs(), 2);
+}
+
+#[tokio::test]
+async fn a_connection_to_a_demoted_primary_is_rebuilt() {
+    let (old, new) = (Redis::start("").await, Redis::start("").await);
+    let relay = Relay::to(old.port);
+    let (_, app) = serve(&format!("redis://127.0.0.1:{}", relay.port)).await;
+    relay.point_to(new.port);
+    old.run(&format!("REPLICAOF 127.0.0.1 {}", new.port)).await;
+    persist(|| app.post("/pay", "k")).await.ran(200);
+    assert_eq!(new.query("DBSIZE").await, Ok(1));
+}
+
+#[tokio::test]
+async fn a_body_starts_only_once_a_replica_has_its_claim() {
+    let primary = Redis::start("").await;
+    let mut replica = primary.replica().await;
+    let (_, app) = serve(&primary.url()).await;
+    let (_, strict) = serve(&format!("{}?replicas=1", primary.url())).await;
+    let (_, unwaiting) = serve(&format!("{}?replicas=0", primary.url())).await;
+    let old = persist(|| app.post("/pay", "old")).await.ran(200);
+    persist(|| strict.post("/pay", "old")).await.ran(200);
+
+    replica.process.freeze();
+    app.post("/pay", "k").await.refused(503, "store_unavailable");
+    app.post("/pay", "old").await.replays(&old);
+    unwaiting.post("/pay", "k").await.ran(200);
+
+    replica.process.kill();
+    until("the replica to be missed", async || {
+        primary.shows("INFO replication", "connected_slaves:0").await
+    })
+    .await;
+    persist(|| app.post("/pay", "k")).await.ran(200);
+    strict.post("/pay", "k").await.refused(503, "store_unavailable");
+    assert_eq!((app.runs(), strict.runs()), (2, 1));
+}

@@ -1,0 +1,8 @@
+use idem_runtime::idempotent;
+
+#[idempotent]
+async fn handler(body: String) -> String {
+    body.len()
+}
+
+fn main() {}

@@ -1,0 +1,8 @@
+use idem_runtime::idempotent;
+
+#[idempotent(scope = global)]
+async fn handler(global: String) -> String {
+    global
+}
+
+fn main() {}

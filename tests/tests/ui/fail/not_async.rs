@@ -1,0 +1,6 @@
+use idem_runtime::idempotent;
+
+#[idempotent]
+fn handler() {}
+
+fn main() {}

@@ -1,0 +1,7 @@
+use idem_runtime::idempotent;
+
+#[idempotent]
+#[idempotent(ttl = "1h")]
+async fn handler() {}
+
+fn main() {}
