@@ -65,6 +65,7 @@ fn rewrite(options: &Options, function: &Function) -> TokenStream {
 /// The last extractor is wrapped in `Seen`. `#[cfg]` may decide which one that is.
 fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStream) {
     let (private, head, buffer) = (options.private(), local("head"), options.fingerprint.is_none());
+    let key = key_header(options).map_or(0, |name| name.value().len());
     let blind = |value: &Ident, first: Span, last: Span| {
         let value = Ident::new(&value.to_string(), value.span().located_at(last));
         let borrowed = quote_spanned!(Span::mixed_site().located_at(first)=> &#value);
@@ -93,7 +94,7 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
         }
         if may_be_last {
             let last = cfg(exists, (!later.is_empty()).then(|| quote!(not(any(#(#later),*)))));
-            parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer>,));
+            parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer, #key>,));
             bindings.extend(quote!(#last let #private::Seen(mut #value, #head) = #value;));
         }
         let (exists, blind) =
@@ -103,25 +104,32 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
     if conditions.iter().all(Option::is_some) {
         let none = cfg(&None, (!conditions.is_empty()).then(|| quote!(not(any(#(#conditions),*)))));
         let value = local("request");
-        parameters.extend(quote!(#none #value: #private::Seen<(), #buffer>));
+        parameters.extend(quote!(#none #value: #private::Seen<(), #buffer, #key>));
         bindings.extend(quote!(#none let #head = #value.1;));
     }
     (parameters, bindings)
 }
 
+fn key_header(options: &Options) -> Option<LitStr> {
+    match &options.key {
+        None => Some(parse_quote!("Idempotency-Key")),
+        Some(Key::Header(name)) => Some(name.clone()),
+        Some(Key::Value(_)) => None,
+    }
+}
+
 fn call(options: &Options, function: &Function) -> TokenStream {
     let private = options.private();
     let [head, evaluated, attempt, result] = ["head", "options", "attempt", "result"].map(local);
-    let header = |name: &LitStr| {
-        let lower_case = name.value().to_ascii_lowercase();
-        quote!(const { #private::Key::header(#lower_case, #name) })
-    };
     let key = match &options.key {
-        None => header(&parse_quote!("Idempotency-Key")),
-        Some(Key::Header(name)) => header(name),
         Some(Key::Value(expr)) => {
             let value = options.value(expr);
             quote!(#private::Key::Value(#value))
+        }
+        _ => {
+            let name = key_header(options);
+            let lower_case = name.as_ref().map(|name| name.value().to_ascii_lowercase());
+            quote!(const { #private::Key::header(#lower_case, #name) })
         }
     };
     let fingerprint = match &options.fingerprint {
@@ -159,7 +167,7 @@ fn call(options: &Options, function: &Function) -> TokenStream {
             store: #store,
             policy: #policy,
         };
-        #private::handle(#head, #evaluated, #retry, move |#attempt| async move {
+        #private::handle(&#head, &#evaluated, #retry, move |#attempt| async move {
             #prelude
             let #result = #block.await;
             #private::ran(#is_err, #returned)

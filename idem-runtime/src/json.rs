@@ -20,14 +20,16 @@ pub(crate) struct Canonical {
 /// The canonical form of `input`, or `None` if it is not JSON.
 pub(crate) fn canonical(input: &[u8], max_depth: usize) -> Result<Option<Canonical>, Error> {
     let mut scanner = Scanner {
-        rest: input,
-        out: Vec::with_capacity(input.len()),
-        members: Vec::new(),
-        scratch: Vec::new(),
+        input,
+        at: 0,
+        copied: 0,
+        out: Vec::with_capacity(input.len() + input.len().min(1024)),
+        members: Vec::with_capacity(16),
         has_blank: false,
     };
     match scanner.value(max_depth) {
         Ok(()) if scanner.peek().is_none() => {
+            scanner.flush();
             Ok(Some(Canonical { bytes: scanner.out, has_blank: scanner.has_blank }))
         }
         Err(Stop::TooDeep) => Err(Error::TooDeep { limit: max_depth }),
@@ -44,54 +46,73 @@ enum Stop {
 struct Member {
     name: Range<usize>,
     end: usize,
+    /// The start of the name, which settles most comparisons.
+    initials: u64,
 }
 
+/// Most input is canonical as it stands, so it is copied late and in long runs.
 struct Scanner<'a> {
-    rest: &'a [u8],
+    input: &'a [u8],
+    at: usize,
+    /// `input[copied..at]` belongs at the end of `out`, and is not there yet.
+    copied: usize,
     out: Vec<u8>,
     /// The members of every open object, innermost last.
     members: Vec<Member>,
-    scratch: Vec<u8>,
     has_blank: bool,
 }
 
-impl<'a> Scanner<'a> {
+impl Scanner<'_> {
+    #[inline(always)]
     fn value(&mut self, depth: usize) -> Result<(), Stop> {
-        let start = self.out.len();
         match self.peek() {
+            Some(b'"') => self.has_blank |= self.string()? == 2,
             Some(b'{' | b'[') if depth == 0 => return Err(Stop::TooDeep),
             Some(b'{') => self.object(depth - 1)?,
-            Some(b'[') => self.list(b'[', b']', |scanner| scanner.value(depth - 1))?,
-            Some(b'"') => self.string()?,
+            Some(b'[') => self.array(depth - 1)?,
             _ => self.scalar()?,
         }
-        self.has_blank |= matches!(&self.out[start..], b"null" | b"\"\"" | b"[]" | b"{}");
         Ok(())
     }
 
+    fn array(&mut self, depth: usize) -> Result<(), Stop> {
+        self.list(b']', |scanner| scanner.value(depth))
+    }
+
     fn object(&mut self, depth: usize) -> Result<(), Stop> {
-        let (start, first) = (self.out.len() + 1, self.members.len());
-        self.list(b'{', b'}', |scanner| {
-            let name_start = scanner.out.len();
-            scanner.string()?;
-            let name = name_start..scanner.out.len();
-            scanner.expect(b':')?;
+        let (start, first) = (self.position() + 1, self.members.len());
+        self.list(b'}', |scanner| {
+            let length = if scanner.peek() == Some(b'"') { scanner.string()? } else { 0 };
+            let name = scanner.position() - length..scanner.position();
+            if length == 0 || !scanner.eat(b':') {
+                return Err(Stop::Malformed);
+            }
             scanner.value(depth)?;
-            scanner.members.push(Member { name, end: scanner.out.len() });
+            scanner.members.push(Member { name, end: scanner.position(), initials: 0 });
             Ok(())
         })?;
+        self.flush();
 
-        let members = &mut self.members[first..];
-        let name = |member: &Member| &self.out[member.name.clone()];
-        if !members.is_sorted_by_key(name) {
-            members.sort_by_key(name);
-            self.scratch.clear();
+        let (members, out) = (&mut self.members[first..], &mut self.out);
+        for member in &mut *members {
+            let initials = out[member.name.clone()].iter().take(8).zip((0..8).rev());
+            member.initials =
+                initials.fold(0, |all, (byte, place)| all | u64::from(*byte) << (8 * place));
+        }
+        let order = |a: &Member, b: &Member| {
+            a.initials.cmp(&b.initials).then_with(|| out[a.name.clone()].cmp(&out[b.name.clone()]))
+        };
+        if !members.is_sorted_by(|a, b| order(a, b).is_le()) {
+            members.sort_by(order);
+            // Lay the members out again past the end, and then move them back.
+            let end = out.len();
             for member in members {
-                self.scratch.extend_from_slice(&self.out[member.name.start..member.end]);
-                self.scratch.push(b',');
+                out.extend_from_within(member.name.start..member.end);
+                out.push(b',');
             }
-            self.scratch.pop();
-            self.out[start..][..self.scratch.len()].copy_from_slice(&self.scratch);
+            out.pop();
+            out.copy_within(end.., start);
+            out.truncate(end);
         }
         self.members.truncate(first);
         Ok(())
@@ -99,75 +120,92 @@ impl<'a> Scanner<'a> {
 
     fn list(
         &mut self,
-        open: u8,
         close: u8,
         mut item: impl FnMut(&mut Self) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        self.expect(open)?;
-        if self.peek() != Some(close) {
+        self.at += 1;
+        if self.eat(close) {
+            self.has_blank = true;
+            return Ok(());
+        }
+        loop {
             item(self)?;
-            while self.expect(b',').is_ok() {
-                item(self)?;
+            if !self.eat(b',') {
+                return if self.eat(close) { Ok(()) } else { Err(Stop::Malformed) };
             }
         }
-        self.expect(close)
     }
 
-    fn string(&mut self) -> Result<(), Stop> {
-        if self.peek() != Some(b'"') {
-            return Err(Stop::Malformed);
-        }
-        let (mut end, mut respell) = (1, false);
+    /// Returns the length of the string in the output, with its quotes.
+    fn string(&mut self) -> Result<usize, Stop> {
+        let (mut end, mut respell) = (self.at + 1, false);
         loop {
-            let tail = self.rest.get(end..).ok_or(Stop::Malformed)?;
-            end += memchr::memchr2(b'"', b'\\', tail).ok_or(Stop::Malformed)? + 1;
-            if self.rest[end - 1] == b'"' {
+            let rest = self.input.get(end..).ok_or(Stop::Malformed)?;
+            end += memchr::memchr2(b'"', b'\\', rest).ok_or(Stop::Malformed)? + 1;
+            if self.input[end - 1] == b'"' {
                 break;
             }
             // Every other escape is already the one that serde_json would write.
-            respell |= matches!(self.rest.get(end), Some(b'u' | b'/'));
+            respell |= matches!(self.input.get(end), Some(b'u' | b'/'));
             end += 1;
         }
-        let written = self.take(end);
+        let start = self.position();
         if respell {
-            serde_json::from_slice::<String>(written)
+            self.flush();
+            serde_json::from_slice::<String>(&self.input[self.at..end])
                 .and_then(|text| serde_json::to_writer(&mut self.out, &text))
-                .map_err(|_| Stop::Malformed)
-        } else {
-            self.out.extend_from_slice(written);
-            Ok(())
+                .map_err(|_| Stop::Malformed)?;
+            self.copied = end;
         }
+        self.at = end;
+        Ok(self.position() - start)
     }
 
     fn scalar(&mut self) -> Result<(), Stop> {
-        let part = |byte: &&u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.');
-        let written = self.take(self.rest.iter().take_while(part).count());
-        self.out.extend_from_slice(written);
-        if written.is_empty() { Err(Stop::Malformed) } else { Ok(()) }
+        let rest = &self.input[self.at..];
+        let part =
+            |byte: &&u8| matches!(byte, b'0'..=b'9' | b'a'..=b'z' | b'E' | b'-' | b'+' | b'.');
+        let length = rest.iter().take_while(part).count();
+        self.has_blank |= rest.starts_with(b"null");
+        self.at += length;
+        if length == 0 { Err(Stop::Malformed) } else { Ok(()) }
     }
 
-    fn expect(&mut self, byte: u8) -> Result<(), Stop> {
-        if self.peek() != Some(byte) {
-            return Err(Stop::Malformed);
-        }
-        self.take(1);
-        self.out.push(byte);
-        Ok(())
+    #[inline(always)]
+    fn eat(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
     }
 
-    /// Skips white space, and returns the byte after it.
+    /// Drops white space, and returns the byte after it.
+    #[inline(always)]
     fn peek(&mut self) -> Option<u8> {
-        while let [b' ' | b'\t' | b'\n' | b'\r', rest @ ..] = self.rest {
-            self.rest = rest;
+        if self.input.get(self.at).is_some_and(is_space) {
+            self.drop_spaces();
         }
-        self.rest.first().copied()
+        self.input.get(self.at).copied()
     }
 
-    fn take(&mut self, count: usize) -> &'a [u8] {
-        let (taken, rest) = self.rest.split_at(count);
-        self.rest = rest;
-        taken
+    fn drop_spaces(&mut self) {
+        self.flush();
+        self.at += self.input[self.at..].iter().take_while(|byte| is_space(byte)).count();
+        self.copied = self.at;
     }
+
+    fn flush(&mut self) {
+        self.out.extend_from_slice(&self.input[self.copied..self.at]);
+        self.copied = self.at;
+    }
+
+    /// Where the next byte of input will stand in the output.
+    fn position(&self) -> usize {
+        self.out.len() + self.at - self.copied
+    }
+}
+
+fn is_space(byte: &u8) -> bool {
+    matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
 }
 
 #[cfg(test)]

@@ -73,12 +73,16 @@ impl Process {
         eventually("a process to exit", async || self.child.try_wait().unwrap()).await
     }
 
-    /// The resident memory in KiB.
-    pub fn memory(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        line.trim().trim_end_matches(" kB").parse().unwrap()
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
+}
+
+/// A process's resident memory in KiB.
+pub fn memory(process: u32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
 fn spawn(command: &mut Command) -> Child {

@@ -53,7 +53,8 @@ impl Engine {
             return reply;
         }
         let limit = self.limits.store_timeout;
-        let reply = tokio::time::timeout(limit, call).await;
+        // Boxed, because a timer would enlarge every request's future.
+        let reply = Box::pin(tokio::time::timeout(limit, call)).await;
         reply
             .map_err(|_| StoreError::uncertain(format!("the store did not answer in {limit:?}")))?
     }

@@ -4,7 +4,6 @@
 //! lost reply, a cancellation, a panic and a failed save all end the same way: a background task
 //! keeps the key's seat, and writes until the store has it.
 
-use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -59,7 +58,7 @@ impl<'e> Claim<'e> {
             running: engine.gate.running.admit(engine.limits.running),
             policy: call.policy,
             request: call.request,
-            owner: rand::random(),
+            owner: rand::random::<u128>().to_ne_bytes(),
             vacancy: Vacancy::default(),
             record: Bytes::new(),
             staked: Instant::now(),
@@ -107,7 +106,7 @@ impl<'e> Claim<'e> {
     }
 
     /// Gives up because of `error`, which the duplicates share if nothing is left to undo.
-    pub(super) fn fail(mut self, error: Error) -> Error {
+    pub(super) fn fail(&mut self, error: Error) -> Error {
         if let Debt::Nothing = self.debt {
             self.seat.leave(|| Some(Err(error.clone())));
         }
@@ -115,15 +114,14 @@ impl<'e> Claim<'e> {
     }
 
     /// Runs `body` and renews the lease meanwhile. Returns `None` if it passed its time limit.
-    pub(crate) async fn run<T>(&mut self, body: impl Future<Output = T>) -> Option<T> {
+    pub(crate) async fn run<T>(&mut self, mut body: impl Future<Output = T> + Unpin) -> Option<T> {
         self.debt = Debt::Crash;
-        let mut body = pin!(body);
         if let Some(output) = poll_immediate(&mut body).await {
             return Some(output);
         }
         let limit = self.staked + self.engine.limits.run_time;
         // Renewal goes first, so that a body which spends the task's budget cannot starve it.
-        match select(pin!(self.renew_until(limit)), body).await {
+        match select(Box::pin(self.renew_until(limit)), body).await {
             Either::Left(_) => None,
             Either::Right((output, _)) => Some(output),
         }
@@ -150,24 +148,24 @@ impl<'e> Claim<'e> {
     }
 
     /// Saves the result whose payload is `parts` joined.
-    pub(crate) async fn finish(mut self, parts: &[&[u8]]) {
+    pub(crate) async fn finish(&mut self, parts: &[&[u8]]) {
         self.settle(Debt::Outcome(self.request.result(parts))).await;
     }
 
     /// Frees the key for another attempt.
-    pub(crate) async fn free(mut self) {
+    pub(crate) async fn free(&mut self) {
         let freed = Record::Freed { owner: self.owner, attempts: self.attempt() };
         self.settle(Debt::Outcome(freed.encode())).await;
     }
 
     /// Marks the body as interrupted at once, rather than when its lease runs out.
-    pub(crate) async fn crash(mut self) -> Error {
+    pub(crate) async fn crash(&mut self) -> Error {
         self.settle(Debt::Crash).await;
         Error::OutcomeUnknown(self.id())
     }
 
     /// Puts back the lapsed claim that this one took over, for its owner or a later retry.
-    pub(crate) async fn still_unknown(mut self) -> Error {
+    pub(crate) async fn still_unknown(&mut self) -> Error {
         let error = Error::OutcomeUnknown(self.id());
         self.debt = Debt::Withdrawal;
         if let Some(settlement) = self.settlement()

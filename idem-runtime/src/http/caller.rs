@@ -6,26 +6,28 @@ use axum::extract::{
     RawPathParams, RawQuery, State,
 };
 use axum::http::header::{AUTHORIZATION, COOKIE};
-use axum::http::{HeaderMap, HeaderName, Method, Uri, Version};
+use axum::http::{HeaderName, Method, Uri, Version};
 use bytes::BytesMut;
 
+use super::head::Head;
 use crate::Id;
 use crate::identity::{ANY, Digest, Hasher};
 
-const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+pub(super) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 /// A digest of the request's credentials, salted with the record's id so that equal credentials
 /// cannot be spotted across records.
-pub(super) fn credentials(id: Id, headers: &HeaderMap) -> Digest {
-    let values = |name| headers.get_all(name).into_iter().map(|value| value.as_bytes());
+pub(super) fn credentials(id: Id, head: &Head) -> Digest {
+    let names = [AUTHORIZATION, API_KEY, COOKIE];
+    let [authorization, api_keys, cookies] = names.each_ref().map(|name| head.values(name));
     // HTTP/2 may split cookies over several headers, and clients order them as they like.
-    let cookies = values(COOKIE).flat_map(|value| value.split(|byte| *byte == b';'));
+    let cookies = cookies.flat_map(|value| value.split(|byte| *byte == b';'));
     let mut cookies: Vec<_> =
         cookies.map(<[u8]>::trim_ascii).filter(|cookie| !cookie.is_empty()).collect();
     cookies.sort_by_key(|cookie| cookie.split(|byte| *byte == b'=').next());
 
-    let mut credentials = (values(AUTHORIZATION).map(|value| (0, value)))
-        .chain(values(API_KEY).map(|value| (1, value)))
+    let mut credentials = (authorization.map(|value| (0, value)))
+        .chain(api_keys.map(|value| (1, value)))
         .chain(cookies.into_iter().map(|cookie| (2, cookie)))
         .peekable();
     if credentials.peek().is_none() {

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::convert::Infallible;
 
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
-use axum::http::{HeaderMap, Method, Uri};
+use axum::http::{Method, Uri};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use percent_encoding::percent_decode;
@@ -25,7 +25,7 @@ enum Reading {
 pub(crate) fn request(
     method: &Method,
     uri: &Uri,
-    headers: &HeaderMap,
+    content_type: Option<&[u8]>,
     body: &Bytes,
     json_depth: usize,
 ) -> Result<Digest, Error> {
@@ -39,7 +39,7 @@ pub(crate) fn request(
     }
     hash_fields(&mut hasher, uri.query().unwrap_or_default().as_bytes());
 
-    let media = MediaType::of(headers);
+    let media = MediaType::of(content_type);
     media.hash(&mut hasher);
     if media.is_json()
         && let Some(canonical) = json::canonical(body, json_depth)?
@@ -68,6 +68,10 @@ fn hash_fields(hasher: &mut Hasher, encoded: &[u8]) {
         percent_decode(&spaced).collect()
     }
 
+    if encoded.is_empty() {
+        hasher.count(0);
+        return;
+    }
     let fields = encoded.split(|byte| *byte == b'&').filter(|field| !field.is_empty());
     let mut fields: Vec<_> = fields
         .map(|field| {
@@ -92,14 +96,14 @@ struct MediaType<'a> {
 }
 
 impl<'a> MediaType<'a> {
-    fn of(headers: &'a HeaderMap) -> Self {
-        let Some(header) = headers.get(CONTENT_TYPE) else { return Self::default() };
+    fn of(content_type: Option<&'a [u8]>) -> Self {
+        let Some(header) = content_type else { return Self::default() };
         let is_plain = |byte: &u8| matches!(byte, b'a'..=b'z' | b'/' | b'-' | b'+' | b'.');
-        let parsed = (!header.as_bytes().iter().all(is_plain))
-            .then(|| header.to_str().ok()?.parse::<mime::Mime>().ok())
+        let parsed = (!header.iter().all(is_plain))
+            .then(|| str::from_utf8(header).ok()?.parse::<mime::Mime>().ok())
             .flatten();
         let Some(parsed) = parsed else {
-            return Self { essence: header.as_bytes().into(), ..Self::default() };
+            return Self { essence: header.into(), ..Self::default() };
         };
 
         let mut media = Self {
@@ -144,7 +148,7 @@ impl<'a> MediaType<'a> {
             for text in [part.name(), part.file_name()] {
                 hasher.count(text.is_some().into()).field(text.unwrap_or_default());
             }
-            MediaType::of(part.headers()).hash(&mut hasher);
+            MediaType::of(part.headers().get(CONTENT_TYPE).map(AsRef::as_ref)).hash(&mut hasher);
             let mut others: Vec<_> = (part.headers().iter())
                 .filter(|(name, _)| ![CONTENT_TYPE, CONTENT_LENGTH].contains(name))
                 .filter(|(name, _)| *name != CONTENT_DISPOSITION || part.name().is_none())
@@ -174,8 +178,8 @@ mod tests {
     use super::*;
 
     fn digest(media: &str, body: Vec<u8>) -> Digest {
-        let headers = HeaderMap::from_iter([(CONTENT_TYPE, media.parse().unwrap())]);
-        request(&Method::POST, &Uri::from_static("/"), &headers, &body.into(), 128).unwrap()
+        request(&Method::POST, &Uri::from_static("/"), Some(media.as_bytes()), &body.into(), 128)
+            .unwrap()
     }
 
     fn form<'a>(fields: impl Iterator<Item = (&'a String, &'a Vec<u8>)>, space: &str) -> Digest {

@@ -4,14 +4,16 @@ use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 
-use axum::http::HeaderName;
+use axum::http::{HeaderName, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 
-use super::extract::Head;
+use super::head::Head;
+use super::recording::Recording;
 use super::{CallerBlind, caller, fingerprint, key, problem, recording};
-use crate::engine::{Begun, Call, Policy, Request};
+use crate::engine::{Begun, Call, Claim, Policy, Request};
 use crate::identity::{ANY, Scope, Value};
 use crate::{Attempt, Error, Id, Idempotency, ambient};
 
@@ -56,63 +58,76 @@ pub enum Fingerprint {
 }
 
 /// Runs `body` at most once for the request's key. `retry` says which failures free the key.
+///
+/// This is compiled once per handler, so all that can be is left to the functions below.
 pub async fn handle<R, Body: Future<Output = Ran<R>>>(
-    head: Head,
-    options: Options,
-    retry: impl FnOnce(&Response) -> bool,
-    body: impl FnOnce(Attempt) -> Body,
-) -> Answer<R> {
-    let response =
-        match options.store.as_ref().or(head.layered.as_ref()).map_or_else(|| ambient::get(), Ok) {
-            Ok(idem) => protect(idem, &head, &options, retry, body)
-                .await
-                .unwrap_or_else(|error| problem::refuse(Some(idem), error)),
-            Err(error) => problem::refuse(None, error),
-        };
-    Answer(response, PhantomData)
-}
-
-async fn protect<R, Body: Future<Output = Ran<R>>>(
-    idem: &Idempotency,
     head: &Head,
     options: &Options,
     retry: impl FnOnce(&Response) -> bool,
     body: impl FnOnce(Attempt) -> Body,
-) -> Result<Response, Error> {
-    let engine = &idem.0.engine;
-    let operation = options.name.map_or_else(|| Cow::Owned(head.operation()), Cow::Borrowed);
-    let (attempt, claim) = match identify(head, options, &operation, engine.limits.json_depth)? {
-        None => (Attempt::unprotected(), None),
-        Some((key, call)) => match engine.begin(&call).await? {
-            Begun::Replay(payload) => return recording::replay(call.id, payload),
-            Begun::Run(claim) => (Attempt::new(key, &claim), Some(claim)),
-        },
+) -> Answer<R> {
+    let idem =
+        match options.store.as_ref().or(head.layered.as_ref()).map_or_else(|| ambient::get(), Ok) {
+            Ok(idem) => idem,
+            Err(error) => return Answer(problem::refuse(None, error), PhantomData),
+        };
+    let mut claim = None;
+    let attempt = match admit(idem, head, options, &mut claim).await {
+        Ok(attempt) => attempt,
+        Err(response) => return Answer(response, PhantomData),
     };
-    let id = attempt.id();
-    let Some(mut claim) = claim else {
-        return Box::pin(body(attempt)).await.response.ok_or(Error::OutcomeUnknown(id));
-    };
+    let (id, limit) = (attempt.id(), claim.as_ref().map(|_| idem.0.engine.limits.stored_size));
 
-    // The application's response body and predicate can hang or panic like the rest of its code.
-    let work = async {
+    // The predicate and the response's body are the application's code too, and may hang or panic.
+    let work = pin!(async {
         let Ran { response, is_err, .. } = body(attempt).await;
         let response = response?;
-        if (is_err || response.status().as_u16() >= 400) && retry(&response) {
-            return Some((response, None));
+        let frees = (is_err || response.status().as_u16() >= 400) && retry(&response);
+        Some(recording::record(response, limit.filter(|_| !frees)).await)
+    });
+    let answer = match &mut claim {
+        Some(claim) => {
+            let outcome = claim.run(AssertUnwindSafe(work).catch_unwind()).await;
+            conclude(claim, outcome.and_then(Result::ok)).await
         }
-        let (response, recording) = recording::record(response, engine.limits.stored_size).await;
-        Some((response, Some(recording)))
+        None => work.await.map(|(response, _)| response).ok_or(Error::OutcomeUnknown(id)),
     };
-    match claim.run(AssertUnwindSafe(work).catch_unwind()).await {
-        Some(Ok(Some((response, recording)))) => {
+    Answer(answer.unwrap_or_else(|error| problem::refuse(Some(idem), error)), PhantomData)
+}
+
+/// Lets the body run, under a `claim` if there is a key, or else answers in its place.
+async fn admit<'e>(
+    idem: &'e Idempotency,
+    head: &Head,
+    options: &Options,
+    claim: &mut Option<Claim<'e>>,
+) -> Result<Attempt, Response> {
+    let (engine, refuse) = (&idem.0.engine, |error| problem::refuse(Some(idem), error));
+    let operation = options.name.map_or_else(|| Cow::Owned(head.operation()), Cow::Borrowed);
+    let identity = identify(head, options, &operation, engine.limits.json_depth);
+    let Some((key, call)) = identity.map_err(refuse)? else { return Ok(Attempt::unprotected()) };
+    match engine.begin(&call).await.map_err(refuse)? {
+        Begun::Replay(payload) => Err(recording::replay(call.id, payload).unwrap_or_else(refuse)),
+        Begun::Run(won) => Ok(Attempt::new(key, claim.insert(won))),
+    }
+}
+
+/// Settles the claim of a body that was interrupted (`None`), or that answered, or whose recovery
+/// could not.
+async fn conclude(
+    claim: &mut Claim<'_>,
+    outcome: Option<Option<(Response, Option<Recording>)>>,
+) -> Result<Response, Error> {
+    match outcome {
+        Some(Some((response, recording))) => {
             match recording {
                 Some(recording) => claim.finish(&recording.parts()).await,
                 None => claim.free().await,
             }
             Ok(response)
         }
-        Some(Ok(None)) => Err(claim.still_unknown().await),
-        Some(Err(_)) | None => Err(claim.crash().await),
+        Some(None) => Err(claim.still_unknown().await),
+        None => Err(claim.crash().await),
     }
 }
 
@@ -124,7 +139,7 @@ fn identify<'a>(
     json_depth: usize,
 ) -> Result<Option<(Value<'a>, Call<'a>)>, Error> {
     let key = match &options.key {
-        Key::Header(name, _) => Value::string(key::read(&head.headers, name)?),
+        Key::Header(name, _) => Value::string(key::read(head.values(name))?),
         Key::Value(value) => value.clone()?,
     };
     if key.is_blank() {
@@ -137,12 +152,16 @@ fn identify<'a>(
         Scope::Global => ANY,
         Scope::Value(value) if !value.is_blank() => ANY,
         // A blank value, such as a guest's `None`, names no one caller.
-        Scope::Value(_) | Scope::Credentials => caller::credentials(id, &head.headers),
+        Scope::Value(_) | Scope::Credentials => caller::credentials(id, head),
     };
     let fingerprint = match &options.fingerprint {
-        Fingerprint::Request => {
-            fingerprint::request(&head.method, &head.uri, &head.headers, &head.body, json_depth)?
-        }
+        Fingerprint::Request => fingerprint::request(
+            &head.method,
+            &head.uri,
+            head.values(&CONTENT_TYPE).next(),
+            &head.body,
+            json_depth,
+        )?,
         Fingerprint::None => ANY,
         Fingerprint::Value(value) => value.as_ref().map_err(Error::clone)?.digest(),
     };

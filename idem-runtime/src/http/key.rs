@@ -2,13 +2,11 @@
 
 use std::borrow::Cow;
 
-use axum::http::{HeaderMap, HeaderName};
-
 use crate::Error;
 
-/// The key in the `name` headers, or an empty one if there is none.
-pub(crate) fn read<'h>(headers: &'h HeaderMap, name: &HeaderName) -> Result<Cow<'h, str>, Error> {
-    let mut keys = headers.get_all(name).iter().map(|value| parse(value.as_bytes()));
+/// The key in the key header's `values`, or an empty one if there is none.
+pub(crate) fn read<'h>(values: impl Iterator<Item = &'h [u8]>) -> Result<Cow<'h, str>, Error> {
+    let mut keys = values.map(parse);
     let first = keys.next().transpose()?.unwrap_or_default();
     for key in keys {
         if key? != first {
@@ -22,7 +20,7 @@ pub(crate) fn read<'h>(headers: &'h HeaderMap, name: &HeaderName) -> Result<Cow<
 pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, str>, Error> {
     let text = str::from_utf8(value.trim_ascii())
         .ok()
-        .filter(|text| text.bytes().all(|byte| matches!(byte, b' '..=b'~')))
+        .filter(|text| text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')))
         .ok_or_else(|| invalid("use printable ASCII only"))?;
     let key = match text.strip_prefix('"') {
         Some(quoted) => unquote(quoted).map(Cow::Owned).ok_or_else(|| {

@@ -1,11 +1,14 @@
 //! The axum front end: what [`#[idempotent]`](crate::idempotent) does around a handler's body.
 
+mod body;
 mod caller;
 #[doc(hidden)]
 pub(crate) mod extract;
 mod fingerprint;
 #[doc(hidden)]
 pub(crate) mod handler;
+#[doc(hidden)]
+mod head;
 mod key;
 pub(crate) mod problem;
 mod recording;

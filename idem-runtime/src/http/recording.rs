@@ -4,6 +4,8 @@
 //! recorded    1  status:2  header count:2  (name length:2  name  value length:4  value)*  body
 //! unrecorded  2  status:2
 //! ```
+//!
+//! A name length of zero, with nothing after it, stands for `content-type: application/json`.
 
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -12,13 +14,14 @@ use axum::response::Response;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::{StreamExt, stream};
 use http_body::{Body as _, Frame};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::{BodyStream, StreamBody};
 
-use super::REPLAYED;
+use super::{REPLAYED, body};
 use crate::{Error, Id};
 
 const RECORDED: u8 = 1;
 const UNRECORDED: u8 = 2;
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// What is kept of a response.
 pub(crate) struct Recording {
@@ -32,10 +35,15 @@ impl Recording {
     }
 }
 
-/// Records `response` if its size is known and within `limit`. Any other is left unread.
-pub(crate) async fn record(response: Response, limit: usize) -> (Response, Recording) {
-    let (mut parts, body) = response.into_parts();
-    parts.headers.remove(REPLAYED);
+/// Records `response`, unless there is no `limit`. Its body is kept if its size is known and within
+/// the limit, and is otherwise left unread.
+pub(crate) async fn record(
+    mut response: Response,
+    limit: Option<usize>,
+) -> (Response, Option<Recording>) {
+    response.headers_mut().remove(REPLAYED);
+    let Some(limit) = limit else { return (response, None) };
+    let (parts, body) = response.into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
     let read =
         if fits && !parts.status.is_informational() { read(body, limit).await } else { Err(body) };
@@ -49,23 +57,12 @@ pub(crate) async fn record(response: Response, limit: usize) -> (Response, Recor
         let [high, low] = parts.status.as_u16().to_be_bytes();
         Recording { head: vec![UNRECORDED, high, low], body: Bytes::new() }
     });
-    (Response::from_parts(parts, body), recording)
+    (Response::from_parts(parts, body), Some(recording))
 }
 
 /// Reads a whole body. If it fails, has trailers or passes `limit`, returns a body that does the same.
 async fn read(mut body: Body, limit: usize) -> Result<Bytes, Body> {
-    let (mut first, mut more) = (Bytes::new(), Vec::new());
-    let stray = loop {
-        let data = match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
-            None => break None,
-            Some(Ok(Ok(data))) if first.len() + more.len() + data.len() <= limit => data,
-            Some(frame) => {
-                break Some(frame.map(|frame| frame.map_or_else(|trailers| trailers, Frame::data)));
-            }
-        };
-        if first.is_empty() { first = data } else { more.put(data) }
-    };
-    let data = if more.is_empty() { first } else { [&first[..], &more].concat().into() };
+    let (data, stray) = body::read(&mut body, limit).await;
     let Some(stray) = stray else { return Ok(data) };
     let frames = stream::iter([Ok(Frame::data(data)), stray]).chain(BodyStream::new(body));
     Err(Body::new(StreamBody::new(frames)))
@@ -78,11 +75,15 @@ fn encode_head(parts: &Parts) -> Option<Vec<u8>> {
     head.put_u16(0);
     let mut count = 0_usize;
     for (name, value) in parts.headers.iter().filter(|(name, _)| is_stored(name, &parts.headers)) {
+        count += 1;
+        if name == header::CONTENT_TYPE && value == JSON {
+            head.put_u16(0);
+            continue;
+        }
         head.put_u16(name.as_str().len().try_into().ok()?);
         head.put_slice(name.as_ref());
         head.put_u32(value.len().try_into().ok()?);
         head.put_slice(value.as_bytes());
-        count += 1;
     }
     head[3..5].copy_from_slice(&u16::try_from(count).ok()?.to_be_bytes());
     Some(head)
@@ -126,6 +127,10 @@ fn decode(mut payload: Bytes) -> Option<Response> {
     let mut headers = HeaderMap::with_capacity(usize::from(count.min(64)) + 2);
     for _ in 0..count {
         let length = payload.try_get_u16().ok()?.into();
+        if length == 0 {
+            headers.try_append(header::CONTENT_TYPE, JSON).ok()?;
+            continue;
+        }
         let name = HeaderName::from_bytes(payload.get(..length)?).ok()?;
         payload.advance(length);
         let length = usize::try_from(payload.try_get_u32().ok()?)
@@ -146,6 +151,7 @@ fn decode(mut payload: Bytes) -> Option<Response> {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
+    use http_body_util::BodyExt;
     use proptest::prelude::*;
 
     use super::*;
@@ -156,14 +162,15 @@ mod tests {
         #[test]
         fn a_response_reads_back_and_a_cut_head_does_not(
             status in 200..1000u16,
-            headers in prop::collection::vec(("x-[ab]", "[ -~é]{0,9}"), 0..6),
+            headers in prop::collection::vec(("x-[ab]|content-type", "[ -~é]{0,9}|application/json"), 0..6),
             body: Vec<u8>,
             cut: prop::sample::Index,
         ) {
             let builder = Response::builder().status(status);
             let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value.as_bytes()));
             let response = builder.body(Body::from(body.clone())).unwrap();
-            let (first, recording) = record(response, 1000).now_or_never().unwrap();
+            let (first, recording) = record(response, Some(1000)).now_or_never().unwrap();
+            let recording = recording.unwrap();
 
             let mut again = decode(recording.parts().concat().into()).unwrap();
             again.headers_mut().remove(REPLAYED).unwrap();

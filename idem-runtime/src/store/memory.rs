@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -40,13 +40,28 @@ struct Records {
     used: AtomicU64,
 }
 
+/// A value and its deadline, in as few bytes as they go: there are millions of these.
 #[derive(Clone)]
 struct Held {
-    value: Bytes,
-    expires: Instant,
+    value: Arc<[u8]>,
+    /// In the microseconds of [`clock`].
+    expires: u64,
+}
+
+fn clock(now: Instant) -> u64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    micros(now.saturating_duration_since(*EPOCH))
+}
+
+fn micros(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
 impl Held {
+    fn left(&self, now: Instant) -> Duration {
+        Duration::from_micros(self.expires.saturating_sub(clock(now)))
+    }
+
     fn weight(&self) -> u32 {
         u32::try_from(self.value.len()).unwrap_or(u32::MAX).saturating_add(OVERHEAD)
     }
@@ -56,7 +71,7 @@ struct AtExpiry;
 
 impl moka::Expiry<Id, Held> for AtExpiry {
     fn expire_after_create(&self, _: &Id, held: &Held, now: Instant) -> Option<Duration> {
-        Some(held.expires.saturating_duration_since(now))
+        Some(held.left(now))
     }
 }
 
@@ -105,7 +120,7 @@ impl MemoryStore {
 /// Frees expired records until the store is dropped. An idle moka cache frees nothing by itself.
 fn sweep(records: &Weak<Records>) {
     while let Some(records) = records.upgrade() {
-        let now = Instant::now();
+        let now = clock(Instant::now());
         for claims in &records.claims {
             claims.lock().retain(|_, held| held.expires > now);
         }
@@ -122,12 +137,16 @@ impl Store for MemoryStore {
         let Write { id, value, keep, over, claim } = write;
         let Records { cache, budget, used, .. } = &*self.0;
         let mut claims = self.claims(id).lock();
-        let now = Instant::now();
+        let now = clock(Instant::now());
 
-        let claimed = claims.contains_key(&id);
-        let held = if claimed { claims.get(&id).cloned() } else { cache.get(&id) };
+        let held = claims.get(&id).cloned();
+        let claimed = held.is_some();
+        // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
+        let held = held.or_else(|| cache.contains_key(&id).then(|| cache.get(&id))?);
         match held.filter(|held| held.expires > now) {
-            Some(held) if over.as_ref() != Some(&held.value) => return Ok(Some(held.value)),
+            Some(held) if over.as_deref() != Some(&held.value) => {
+                return Ok(Some(Bytes::from_owner(held.value)));
+            }
             None if claim && self.used() >= *budget => {
                 return Err(StoreError::refused(
                     "the memory store is full; raise its `budget`, or shorten `ttl`",
@@ -141,7 +160,7 @@ impl Store for MemoryStore {
         if !claimed {
             cache.invalidate(&id);
         }
-        let held = Held { value, expires: now + keep };
+        let held = Held { value: value[..].into(), expires: now.saturating_add(micros(keep)) };
         if claim {
             claims.insert(id, held);
         } else {
@@ -156,9 +175,11 @@ impl Store for MemoryStore {
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
         let claims = self.claims(id).lock();
         let held = claims.get(&id).cloned().or_else(|| self.0.cache.get(&id));
-        Ok(held.and_then(|Held { value, expires }| {
-            Some(Entry { value, expires_in: expires.checked_duration_since(Instant::now())? })
-        }))
+        let entry = held.map(|held| Entry {
+            expires_in: held.left(Instant::now()),
+            value: Bytes::from_owner(held.value),
+        });
+        Ok(entry.filter(|entry| !entry.expires_in.is_zero()))
     }
 
     fn is_shared(&self) -> bool {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use idem_tests::client::{Client, persist};
 use idem_tests::node::{Ledger, Node};
+use idem_tests::process::memory;
 use idem_tests::redis::Cluster;
 use idem_tests::until;
 
@@ -51,7 +52,7 @@ async fn main() {
                 "{:>4}s {:>8} sent, process at {} KiB",
                 start.elapsed().as_secs(),
                 sent.get(),
-                nodes[0].process.memory()
+                memory(nodes[0].process.id())
             );
             if kills[0] == kills[1] {
                 nodes[rand::random_range(1..3)].restart().await;
@@ -85,7 +86,7 @@ async fn main() {
     println!(
         "{} bodies ran, {twice} of them twice; Redis is empty; process at {} KiB",
         ran.len(),
-        nodes[0].process.memory()
+        memory(nodes[0].process.id())
     );
     assert_eq!(twice, 0);
 }

@@ -17,14 +17,13 @@ use tower::ServiceExt;
 const ID: &str = "deba1f48ff366c9cc011d76a8d431b48";
 const CALLER: &str = "e340e88f4dc267775898fa5a003a9d91";
 const JSON_FINGERPRINT: &str = "fbf8b74c806bf0ccc90d8c269435c450";
-/// Recorded; status 201; one header, `content-type: application/json`; then the body.
-const RESPONSE: &str =
-    "0100c90001000c636f6e74656e742d74797065000000106170706c69636174696f6e2f6a736f6e";
+/// Recorded; status 201; two headers, `content-type: application/json` and `x: 1`; then the body.
+const RESPONSE: &str = "0100c9000200000001780000000131";
 const DERIVED_KEY: &str = "a4e69df1-bfa0-42e6-be33-bcfc2d8ec4b3";
 
 #[idempotent(ttl = "30m")]
-async fn pay(attempt: Attempt) -> (StatusCode, Json<String>) {
-    (StatusCode::CREATED, Json(attempt.derive_key("charge")))
+async fn pay(attempt: Attempt) -> impl axum::response::IntoResponse {
+    (StatusCode::CREATED, [("x", "1")], Json(attempt.derive_key("charge")))
 }
 
 #[idempotent(key = (7, &note), scope = "é".repeat(2), fingerprint = note, name = "refund", on_error = retry)]

@@ -100,7 +100,7 @@ impl RedisStore {
             call.maybe_sent |= fault.maybe_applied;
             call.asking = fault.cause.code() == Some("ASK");
             if fault.reroute && !call.asking {
-                topology.refresh().await;
+                Box::pin(topology.refresh()).await;
             }
             if !fault.reroute || tries == TRIES {
                 // A full server refuses a claim even when the key exists.

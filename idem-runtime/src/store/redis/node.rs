@@ -95,6 +95,7 @@ pub(super) fn failure(detail: impl Into<String>) -> RedisError {
 }
 
 type Responder = oneshot::Sender<Result<Reply, Fault>>;
+type Queue = mpsc::UnboundedReceiver<(Call, Responder)>;
 
 pub(super) struct Node {
     pub(super) info: ConnectionInfo,
@@ -126,47 +127,51 @@ pub(super) struct Target {
     pub(super) cluster: bool,
 }
 
-async fn serve(
-    target: Target,
-    mut link: Option<Link>,
-    mut queue: mpsc::UnboundedReceiver<(Call, Responder)>,
-) {
+async fn serve(target: Target, mut link: Option<Link>, mut queue: Queue) {
     let (mut calls, mut responders) = (Vec::new(), Vec::new());
-    while let Some(first) = queue.recv().await {
-        let mut queued = std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok()));
-        let mut open = match link.take() {
-            Some(open) => open,
-            None => match Link::open(&target).await {
-                Ok(open) => open,
-                Err(error) => {
-                    let fault = Fault {
-                        cause: failure(error.to_string()),
-                        maybe_applied: false,
-                        reroute: true,
-                    };
-                    queued.for_each(|(_, responder)| drop(responder.send(Err(fault.clone()))));
-                    continue;
-                }
-            },
+    while gather(&mut queue, &mut calls, &mut responders).await {
+        let open = match link.take() {
+            Some(open) => Ok(open),
+            None => Link::open(&target).await,
         };
-        let mut bytes = 0;
-        while calls.len() < MAX_CALLS && bytes < MAX_BYTES {
-            // A call that has been given up is not sent.
-            let Some((call, responder)) = queued.find(|(_, responder)| !responder.is_closed())
-            else {
-                break;
-            };
-            if let Command::Write(write) = &call.command {
-                bytes += write.value.len();
+        match open {
+            Ok(mut open) => {
+                link = open.exchange(&target, &calls, responders.drain(..)).await.then_some(open)
             }
-            calls.push(call);
-            responders.push(responder);
+            Err(error) => {
+                let fault = Fault {
+                    cause: failure(error.to_string()),
+                    maybe_applied: false,
+                    reroute: true,
+                };
+                responders.drain(..).for_each(|responder| drop(responder.send(Err(fault.clone()))));
+            }
         }
-        if calls.is_empty() || open.exchange(&target, &calls, responders.drain(..)).await {
-            link = Some(open);
+        // The callers just answered are about to send more. Letting them run first fills the batch.
+        if calls.len() > 1 {
+            tokio::task::yield_now().await;
         }
         calls.clear();
     }
+}
+
+/// Waits for a call, and takes those that are queued behind it. Returns false once the node is gone.
+async fn gather(queue: &mut Queue, calls: &mut Vec<Call>, responders: &mut Vec<Responder>) -> bool {
+    let mut bytes = 0;
+    while calls.len() < MAX_CALLS && bytes < MAX_BYTES {
+        let next = if calls.is_empty() { queue.recv().await } else { queue.try_recv().ok() };
+        let Some((call, responder)) = next else { break };
+        // A call that has been given up is not sent.
+        if responder.is_closed() {
+            continue;
+        }
+        if let Command::Write(write) = &call.command {
+            bytes += write.value.len();
+        }
+        calls.push(call);
+        responders.push(responder);
+    }
+    !calls.is_empty()
 }
 
 pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedConnection> {

@@ -113,7 +113,10 @@ impl Topology {
         if let Source::Single(_) = self.source {
             return true;
         }
-        self.survey_unless(|(start, end)| start >= since && end.elapsed() < CONFIRM_EVERY).await;
+        Box::pin(
+            self.survey_unless(|(start, end)| start >= since && end.elapsed() < CONFIRM_EVERY),
+        )
+        .await;
         self.layout.read().agreed.contains(node.info.addr())
     }
 

@@ -1,0 +1,123 @@
+//! The measures that need a process of their own: an installed store, HTTP under wrk, and memory.
+
+use std::process::Command;
+
+use idem_tests::client::Client;
+use idem_tests::process::{Process, free_port};
+use idem_tests::redis::Redis;
+
+use crate::apps::{self, PAYMENT, Who};
+use crate::load::{BASE, Load};
+use crate::report::{Report, Unit};
+use crate::throughput::pass;
+
+fn child(job: &str, who: Who) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([job, &(who as usize).to_string()]);
+    command
+}
+
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub async fn main(job: &str, arguments: &[String]) {
+    let (who, url) = (Who::ALL[arguments[0].parse::<usize>().unwrap()], &arguments[1]);
+    let mut router =
+        if who == Who::Idem { apps::installed(url).await } else { apps::router(who, url).await };
+    if job == "--serve" {
+        return axum::serve(idem_tests::app::listen(arguments[2].parse().unwrap()), router)
+            .await
+            .unwrap();
+    }
+    if job == "--passes" {
+        for is_first in [true, false] {
+            println!("{}", pass(&Load::payments(64, BASE), &router, who, is_first).await.rate);
+        }
+        return;
+    }
+    let resident = || idem_tests::process::memory(std::process::id()) as f64 * 1024.0;
+    Load::payments(64, 10_000).with_new_keys().drive(&router).await;
+    let (before, load) = (resident(), Load::payments(64, BASE * 4));
+    load.drive(&router).await;
+    let response =
+        load.send(&mut router, BASE).await + "content-type".len() + "application/json".len();
+    println!("{}", (resident() - before) / load.requests as f64 - response as f64);
+}
+
+/// The base workload on an installed store, of which a process can have one.
+pub async fn memory(report: &mut Report) {
+    for who in Who::rounds(&Who::ALL, 7) {
+        let rates = output(child("--passes", who).arg("memory://"));
+        for (name, rate) in ["moka, first request", "moka, replay"].into_iter().zip(rates.lines()) {
+            report.add(name, Unit::PerSecond, who, rate.parse().unwrap());
+        }
+    }
+}
+
+pub async fn footprint(report: &mut Report) {
+    for who in Who::rounds(&[Who::Idem, Who::Peer], 1) {
+        let bytes = output(child("--footprint", who).arg("memory://")).trim().parse().unwrap();
+        report.add("moka, memory per record beyond the response", Unit::Bytes, who, bytes);
+    }
+}
+
+pub async fn loopback(report: &mut Report) {
+    for (store, contenders) in [("moka", &Who::ALL[..]), ("Redis", &[Who::Idem, Who::Peer])] {
+        for who in Who::rounds(contenders, 5) {
+            let (server, port) = (Redis::start("").await, free_port());
+            let mut command = child("--serve", who);
+            command.args([
+                if store == "moka" { "memory://".into() } else { server.url() },
+                port.to_string(),
+            ]);
+            let mut process = Process::start(command);
+            process.listens(port).await;
+            report.add(
+                format!("{store} over loopback HTTP"),
+                Unit::PerSecond,
+                who,
+                wrk(port, port).await,
+            );
+        }
+    }
+}
+
+/// Sends new keys to `port` for two seconds, and checks the count of bodies at `counter`.
+pub async fn wrk(port: u16, counter: u16) -> f64 {
+    let script = tempfile::NamedTempFile::new().unwrap();
+    let lua = format!(
+        r#"local n, before, after = 0
+        function init()
+          local headers = {{["Content-Type"] = "application/json", Authorization = "Bearer sk_test_0123456789abcdefghijklmn", ["Idempotency-Key"] = "@"}}
+          before, after = wrk.format("POST", "/pay", headers, '{PAYMENT}'):match("(.*)@(.*)")
+        end
+        function request() n = n + 1; return string.format("%s{}%012x%s", before, n, after) end
+        function done(summary) print(summary.requests, summary.duration, summary.errors.status) end"#,
+        &crate::load::key(rand::random_range(0..1 << 60)).to_string()[..24]
+    );
+    std::fs::write(&script, lua).unwrap();
+    let printed = output(
+        Command::new("wrk")
+            .args(["-t1", "-c64", "-d2s", "-s"])
+            .arg(script.path())
+            .arg(format!("http://127.0.0.1:{port}")),
+    );
+    let figures: Vec<f64> =
+        printed.lines().last().unwrap().split('\t').map(|figure| figure.parse().unwrap()).collect();
+    let (requests, micros, errors) = (figures[0], figures[1], figures[2]);
+
+    let runs = Client::new(format!("http://127.0.0.1:{counter}"))
+        .keyless("/runs")
+        .method(axum::http::Method::GET)
+        .await;
+    let runs: f64 = runs.text().parse().unwrap();
+    // Up to one request per connection is still in flight when wrk stops.
+    assert!(
+        errors == 0.0 && (requests..=requests + 64.0).contains(&runs),
+        "{runs} bodies ran: {printed}"
+    );
+    requests / micros * 1e6
+}

@@ -1,0 +1,38 @@
+//! What the targets in `fuzz/` check of the private parsers.
+
+use axum::http::{Method, Uri};
+use bytes::Bytes;
+
+use super::{fingerprint, key, recording};
+use crate::engine::Record;
+use crate::{Id, json};
+
+/// An accepted key means the same when quoted.
+pub fn key(input: &[u8]) {
+    if let Ok(key) = key::parse(input) {
+        let quoted = format!("\"{}\"", key.replace('\\', "\\\\").replace('"', "\\\""));
+        assert_eq!(key::parse(quoted.as_bytes()).ok(), Some(key));
+    }
+}
+
+/// What decodes is exactly a record, and no payload makes a replay panic.
+pub fn record(input: &[u8]) {
+    let Some(record) = Record::decode(input) else { return };
+    assert_eq!(record.encode(), input);
+    if let Record::Result { payload, .. } = record {
+        _ = recording::replay(Id::from_bytes([0; 16]), Bytes::copy_from_slice(payload));
+    }
+}
+
+/// No body or media type makes a fingerprint panic, and canonical JSON means what its input did.
+pub fn fingerprint(input: &[u8]) {
+    let (body, uri) = (Bytes::copy_from_slice(input), Uri::try_from(input).unwrap_or_default());
+    for media in [&b"application/x-www-form-urlencoded"[..], b"multipart/form-data; boundary=b", input] {
+        _ = fingerprint::request(&Method::POST, &uri, Some(media), &body, 128);
+    }
+    let canonical = json::canonical(input, 128);
+    if let Ok(value) = serde_json::from_slice::<serde_json::Value>(input) {
+        let canonical = canonical.ok().flatten().map(|canonical| canonical.bytes).unwrap_or_default();
+        assert_eq!(serde_json::from_slice(&canonical).ok(), Some(value));
+    }
+}
