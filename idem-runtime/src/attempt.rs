@@ -21,7 +21,7 @@ pub struct Attempt {
     key: String,
     id: Id,
     request: Request,
-    number: u32,
+    number: u64,
     interrupted: bool,
 }
 
@@ -55,7 +55,7 @@ impl Attempt {
     }
 
     /// 1 on the first run, and one more on each run that `on_error` or `on_crash` allows.
-    pub fn number(&self) -> u32 {
+    pub fn number(&self) -> u64 {
         self.number
     }
 

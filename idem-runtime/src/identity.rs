@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 use sha2::{Digest as _, Sha256};
+use twox_hash::XxHash3_128;
 
 use crate::{Error, json};
 
@@ -25,6 +26,18 @@ impl Hasher {
     pub(crate) fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
         let bytes = bytes.as_ref();
         self.count(bytes.len()).0.update(bytes);
+        self
+    }
+
+    /// Like `field`, for the bulk of a request: over 1 KiB, its XXH3 hash stands in for the bytes.
+    ///
+    /// That is many times as fast, and not proof against a client who crafts two bodies that collide.
+    /// Such a client would get its own first answer in place of `key_reused`, and nothing more.
+    pub(crate) fn content(&mut self, bytes: &[u8]) -> &mut Self {
+        if bytes.len() <= 1024 {
+            return self.field(bytes);
+        }
+        self.count(bytes.len()).0.update(XxHash3_128::oneshot(bytes).to_be_bytes());
         self
     }
 

@@ -21,7 +21,7 @@ use crate::{Error, Id};
 pub(super) struct Vacancy {
     /// The freed or lapsed record to replace, if the key holds one.
     pub(super) over: Option<Bytes>,
-    pub(super) attempts: u32,
+    pub(super) attempts: u64,
     pub(super) crashed: bool,
 }
 
@@ -215,7 +215,7 @@ impl<'e> Claim<'e> {
         self.request
     }
 
-    pub(crate) fn attempt(&self) -> u32 {
+    pub(crate) fn attempt(&self) -> u64 {
         self.vacancy.attempts.saturating_add(1)
     }
 

@@ -1,9 +1,9 @@
 //! The bytes that a store keeps for a key.
 //!
 //! ```text
-//! claim   version  1  caller:16  fingerprint:16  owner:16  attempt:4  ttl in ms:8  operation
+//! claim   version  1  caller:16  fingerprint:16  owner:16  attempt:8  ttl in ms:8  operation
 //! result  version  2  caller:16  fingerprint:16  payload
-//! freed   version  3  owner:16  attempts so far:4
+//! freed   version  3  owner:16  attempts so far:8
 //! ```
 //!
 //! Numbers are big-endian. The payload belongs to the front end that wrote it.
@@ -38,7 +38,7 @@ pub(crate) enum Record<'a> {
     Claim {
         request: Request,
         owner: Owner,
-        attempt: u32,
+        attempt: u64,
         ttl: Duration,
         operation: &'a str,
     },
@@ -49,7 +49,7 @@ pub(crate) enum Record<'a> {
     /// The key may be claimed again. Unlike a deletion, this also stops the owner's delayed writes.
     Freed {
         owner: Owner,
-        attempts: u32,
+        attempts: u64,
     },
 }
 
@@ -57,9 +57,9 @@ impl<'a> Record<'a> {
     pub(crate) fn encode(&self) -> Bytes {
         match *self {
             Self::Claim { request, owner, attempt, ttl, operation } => {
-                let mut out = request.header(CLAIM, 28 + operation.len());
+                let mut out = request.header(CLAIM, 32 + operation.len());
                 out.put_slice(&owner);
-                out.put_u32(attempt);
+                out.put_u64(attempt);
                 out.put_u64(ttl.as_millis().try_into().unwrap_or(u64::MAX));
                 out.put_slice(operation.as_bytes());
                 out.into()
@@ -79,13 +79,13 @@ impl<'a> Record<'a> {
             CLAIM => Self::Claim {
                 request: Request::decode(input)?,
                 owner: sixteen(input)?,
-                attempt: input.try_get_u32().ok()?,
+                attempt: input.try_get_u64().ok()?,
                 ttl: Duration::from_millis(input.try_get_u64().ok()?),
                 operation: str::from_utf8(input).ok()?,
             },
             RESULT => Self::Result { request: Request::decode(input)?, payload: input },
-            FREED if input.len() == 20 => {
-                Self::Freed { owner: sixteen(input)?, attempts: input.try_get_u32().ok()? }
+            FREED if input.len() == 24 => {
+                Self::Freed { owner: sixteen(input)?, attempts: input.try_get_u64().ok()? }
             }
             _ => return None,
         })
@@ -127,7 +127,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn records_read_back(caller: Digest, fingerprint: Digest, owner: Owner, n: u32, ms: u64, text: String) {
+        fn records_read_back(caller: Digest, fingerprint: Digest, owner: Owner, n: u64, ms: u64, text: String) {
             let (request, ttl) = (Request { caller, fingerprint }, Duration::from_millis(ms));
             for record in [
                 Record::Claim { request, owner, attempt: n, ttl, operation: &text },

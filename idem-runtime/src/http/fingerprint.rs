@@ -44,14 +44,14 @@ pub(crate) fn request(
     if media.is_json()
         && let Some(canonical) = json::canonical(body, json_depth)?
     {
-        hasher.count(Reading::Json as usize).field(canonical.bytes);
+        hasher.count(Reading::Json as usize).content(&canonical.bytes);
     } else if *media.essence == *b"application/x-www-form-urlencoded" {
         hash_fields(hasher.count(Reading::Form as usize), body);
     } else if let Some(parts) = media.parts(body) {
         hasher.count(Reading::Multipart as usize);
         parts.iter().fold(&mut hasher, |hasher, (_, digest)| hasher.field(digest));
     } else {
-        hasher.count(Reading::Bytes as usize).field(body);
+        hasher.count(Reading::Bytes as usize).content(body);
     }
     Ok(hasher.finish())
 }
@@ -63,9 +63,12 @@ fn hash_fields(hasher: &mut Hasher, encoded: &[u8]) {
         if memchr::memchr2(b'+', b'%', text).is_none() {
             return text.into();
         }
-        let spaced: Vec<u8> =
-            text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
-        percent_decode(&spaced).collect()
+        let mut decoded = Vec::with_capacity(text.len());
+        for word in text.split(|byte| *byte == b'+') {
+            decoded.extend(percent_decode(word).chain([b' ']));
+        }
+        decoded.pop();
+        decoded.into()
     }
 
     if encoded.is_empty() {
@@ -82,7 +85,7 @@ fn hash_fields(hasher: &mut Hasher, encoded: &[u8]) {
     fields.sort_by(|a, b| a.0.cmp(&b.0));
     hasher.count(fields.len());
     for (name, value) in fields {
-        hasher.field(name).field(decode(value));
+        hasher.field(name).content(&decode(value));
     }
 }
 
@@ -159,7 +162,7 @@ impl<'a> MediaType<'a> {
                 hasher.field(name).field(value);
             }
             let name = part.name().map(str::to_owned);
-            parts.push((name, hasher.field(part.bytes().now_or_never()?.ok()?).finish()));
+            parts.push((name, hasher.content(&part.bytes().now_or_never()?.ok()?).finish()));
         }
         if is_form {
             parts.sort_by(|a, b| a.0.cmp(&b.0));

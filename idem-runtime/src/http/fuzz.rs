@@ -27,12 +27,15 @@ pub fn record(input: &[u8]) {
 /// No body or media type makes a fingerprint panic, and canonical JSON means what its input did.
 pub fn fingerprint(input: &[u8]) {
     let (body, uri) = (Bytes::copy_from_slice(input), Uri::try_from(input).unwrap_or_default());
-    for media in [&b"application/x-www-form-urlencoded"[..], b"multipart/form-data; boundary=b", input] {
+    for media in
+        [&b"application/x-www-form-urlencoded"[..], b"multipart/form-data; boundary=b", input]
+    {
         _ = fingerprint::request(&Method::POST, &uri, Some(media), &body, 128);
     }
     let canonical = json::canonical(input, 128);
     if let Ok(value) = serde_json::from_slice::<serde_json::Value>(input) {
-        let canonical = canonical.ok().flatten().map(|canonical| canonical.bytes).unwrap_or_default();
+        let canonical =
+            canonical.ok().flatten().map(|canonical| canonical.bytes).unwrap_or_default();
         assert_eq!(serde_json::from_slice(&canonical).ok(), Some(value));
     }
 }

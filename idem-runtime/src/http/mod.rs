@@ -5,6 +5,8 @@ mod caller;
 #[doc(hidden)]
 pub(crate) mod extract;
 mod fingerprint;
+#[cfg(fuzzing)]
+pub mod fuzz;
 #[doc(hidden)]
 pub(crate) mod handler;
 #[doc(hidden)]

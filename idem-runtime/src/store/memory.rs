@@ -43,9 +43,25 @@ struct Records {
 /// A value and its deadline, in as few bytes as they go: there are millions of these.
 #[derive(Clone)]
 struct Held {
-    value: Arc<[u8]>,
+    value: Packed,
     /// In the microseconds of [`clock`].
     expires: u64,
+}
+
+/// A small value is copied next to its reference count. A large one is not worth copying.
+#[derive(Clone)]
+enum Packed {
+    Small(Arc<[u8]>),
+    Large(Arc<Bytes>),
+}
+
+impl AsRef<[u8]> for Packed {
+    fn as_ref(&self) -> &[u8] {
+        match self {
+            Self::Small(value) => value,
+            Self::Large(value) => value,
+        }
+    }
 }
 
 fn clock(now: Instant) -> u64 {
@@ -63,7 +79,7 @@ impl Held {
     }
 
     fn weight(&self) -> u32 {
-        u32::try_from(self.value.len()).unwrap_or(u32::MAX).saturating_add(OVERHEAD)
+        u32::try_from(self.value.as_ref().len()).unwrap_or(u32::MAX).saturating_add(OVERHEAD)
     }
 }
 
@@ -144,7 +160,7 @@ impl Store for MemoryStore {
         // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
         let held = held.or_else(|| cache.contains_key(&id).then(|| cache.get(&id))?);
         match held.filter(|held| held.expires > now) {
-            Some(held) if over.as_deref() != Some(&held.value) => {
+            Some(held) if over.as_deref() != Some(held.value.as_ref()) => {
                 return Ok(Some(Bytes::from_owner(held.value)));
             }
             None if claim && self.used() >= *budget => {
@@ -160,7 +176,12 @@ impl Store for MemoryStore {
         if !claimed {
             cache.invalidate(&id);
         }
-        let held = Held { value: value[..].into(), expires: now.saturating_add(micros(keep)) };
+        let value = if value.len() < 4096 {
+            Packed::Small(value[..].into())
+        } else {
+            Packed::Large(value.into())
+        };
+        let held = Held { value, expires: now.saturating_add(micros(keep)) };
         if claim {
             claims.insert(id, held);
         } else {

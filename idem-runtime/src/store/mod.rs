@@ -15,6 +15,8 @@ pub mod conformance;
 #[cfg(feature = "moka")]
 mod memory;
 #[cfg(feature = "redis")]
+mod queue;
+#[cfg(feature = "redis")]
 mod redis;
 
 #[cfg(feature = "redis")]

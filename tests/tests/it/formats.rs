@@ -63,7 +63,7 @@ async fn a_claim_and_a_result() {
     assert_eq!(id, ID);
     assert_eq!(
         claim,
-        format!("0101{CALLER}{JSON_FINGERPRINT}{owner}0000000100000000001b7740{operation}")
+        format!("0101{CALLER}{JSON_FINGERPRINT}{owner}000000000000000100000000001b7740{operation}")
     );
     assert_eq!(record, result());
 }
@@ -84,6 +84,7 @@ async fn other_bodies() {
     for (media, body, fingerprint) in [
         ("application/x-www-form-urlencoded", "z=a+b&y", "5eba1dee12018ffac32320921629e804"),
         ("text/plain; charset=Latin1", "hi", "f76e5fda6c79a10c5e5e6c8180dce929"),
+        ("image/png", "x".repeat(1025).leak(), "8cfcf23fd07117a5fd9cb57e91e4954d"),
         ("multipart/form-data; boundary=x", part, "6831c9594bfe0aa3492a51cdff331fb7"),
     ] {
         assert_eq!(&written(PATH, media, body).await[1][36..68], fingerprint, "{media}");
@@ -95,5 +96,5 @@ async fn expressions_and_a_freed_key() {
     let [id, claim, record] = written("/refund", "text/plain", "hi").await;
     assert_eq!(id, "ed60aec532174c749464ef894a79a7f8");
     assert_eq!(&claim[4..68], format!("{:032}ba5167aa256949f7013fd0aee3dbf639", 0));
-    assert_eq!(record, format!("0103{}00000001", &claim[68..100]));
+    assert_eq!(record, format!("0103{}0000000000000001", &claim[68..100]));
 }

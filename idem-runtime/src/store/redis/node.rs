@@ -9,16 +9,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, RedisError, RedisResult};
-use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::health::Info;
 use super::{Settings, TIMEOUT, batch};
 use crate::SetupError;
+use crate::store::queue::{self, Batches, Queue};
 use crate::store::{StoreError, Write};
 
-const MAX_CALLS: usize = 256;
-const MAX_BYTES: usize = 4 << 20;
+/// Lua can unpack fewer than 8,000 keys.
+const MAX_CALLS: usize = 4096;
 /// How old the knowledge of a server's replicas and eviction policy may be.
 const INFO_EVERY: Duration = Duration::from_millis(100);
 /// How long replicas have to acknowledge a batch of claims.
@@ -62,6 +62,10 @@ impl Fault {
         Self { cause: failure("the primary is being replaced"), maybe_applied: true, reroute: true }
     }
 
+    fn tell(&self, responders: Vec<Responder>) {
+        responders.into_iter().for_each(|responder| drop(responder.send(Err(self.clone()))));
+    }
+
     /// The write landed, but no body may start on it.
     fn unsafe_claim(cause: RedisError) -> Self {
         Self { cause, maybe_applied: true, reroute: false }
@@ -94,29 +98,29 @@ pub(super) fn failure(detail: impl Into<String>) -> RedisError {
     (ErrorKind::Client, "Redis cannot serve", detail.into()).into()
 }
 
-type Responder = oneshot::Sender<Result<Reply, Fault>>;
-type Queue = mpsc::UnboundedReceiver<(Call, Responder)>;
+type Responder = queue::Responder<Result<Reply, Fault>>;
 
 pub(super) struct Node {
     pub(super) info: ConnectionInfo,
-    queue: mpsc::UnboundedSender<(Call, Responder)>,
+    queue: Queue<Call, Result<Reply, Fault>>,
 }
 
 impl Node {
     /// Starts the node's task, which ends when the node is dropped.
     pub(super) fn start(target: Target, link: Option<Link>) -> Arc<Self> {
-        let (queue, calls) = mpsc::unbounded_channel();
+        let (queue, batches) = queue::new(MAX_CALLS, |call: &Call| match &call.command {
+            Command::Write(write) => write.value.len(),
+            Command::Read => 0,
+        });
         let info = target.info.clone();
-        tokio::spawn(serve(target, link, calls));
+        tokio::spawn(serve(target, link, batches));
         Arc::new(Self { info, queue })
     }
 
     pub(super) async fn send(&self, call: Call) -> Result<Reply, Fault> {
-        let (responder, reply) = oneshot::channel();
-        let maybe_applied = self.queue.send((call, responder)).is_ok();
-        reply.await.unwrap_or_else(|_| {
+        self.queue.send(call).await.unwrap_or_else(|| {
             let cause = failure("the runtime that opened this store has shut down");
-            Err(Fault { cause, maybe_applied, reroute: false })
+            Err(Fault { cause, maybe_applied: true, reroute: false })
         })
     }
 }
@@ -127,51 +131,24 @@ pub(super) struct Target {
     pub(super) cluster: bool,
 }
 
-async fn serve(target: Target, mut link: Option<Link>, mut queue: Queue) {
-    let (mut calls, mut responders) = (Vec::new(), Vec::new());
-    while gather(&mut queue, &mut calls, &mut responders).await {
+async fn serve(
+    target: Target,
+    mut link: Option<Link>,
+    mut batches: Batches<Call, Result<Reply, Fault>>,
+) {
+    while let Some((calls, responders)) = batches.next().await {
         let open = match link.take() {
             Some(open) => Ok(open),
             None => Link::open(&target).await,
         };
         match open {
-            Ok(mut open) => {
-                link = open.exchange(&target, &calls, responders.drain(..)).await.then_some(open)
-            }
+            Ok(mut open) => link = open.exchange(&target, &calls, responders).await.then_some(open),
             Err(error) => {
-                let fault = Fault {
-                    cause: failure(error.to_string()),
-                    maybe_applied: false,
-                    reroute: true,
-                };
-                responders.drain(..).for_each(|responder| drop(responder.send(Err(fault.clone()))));
+                Fault { cause: failure(error.to_string()), maybe_applied: false, reroute: true }
+                    .tell(responders);
             }
         }
-        // The callers just answered are about to send more. Letting them run first fills the batch.
-        if calls.len() > 1 {
-            tokio::task::yield_now().await;
-        }
-        calls.clear();
     }
-}
-
-/// Waits for a call, and takes those that are queued behind it. Returns false once the node is gone.
-async fn gather(queue: &mut Queue, calls: &mut Vec<Call>, responders: &mut Vec<Responder>) -> bool {
-    let mut bytes = 0;
-    while calls.len() < MAX_CALLS && bytes < MAX_BYTES {
-        let next = if calls.is_empty() { queue.recv().await } else { queue.try_recv().ok() };
-        let Some((call, responder)) = next else { break };
-        // A call that has been given up is not sent.
-        if responder.is_closed() {
-            continue;
-        }
-        if let Command::Write(write) = &call.command {
-            bytes += write.value.len();
-        }
-        calls.push(call);
-        responders.push(responder);
-    }
-    !calls.is_empty()
 }
 
 pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedConnection> {
@@ -219,13 +196,12 @@ impl Link {
         &mut self,
         target: &Target,
         calls: &[Call],
-        responders: impl Iterator<Item = Responder>,
+        responders: Vec<Responder>,
     ) -> bool {
         let replies = match self.send(target, calls).await {
             Ok(replies) => replies,
             Err(cause) => {
-                let fault = Fault { cause, maybe_applied: true, reroute: true };
-                responders.for_each(|responder| drop(responder.send(Err(fault.clone()))));
+                Fault { cause, maybe_applied: true, reroute: true }.tell(responders);
                 return false;
             }
         };

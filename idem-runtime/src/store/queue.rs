@@ -1,0 +1,63 @@
+//! Gathers the calls that are waiting for a server into batches. It never waits to fill one.
+
+use tokio::sync::{mpsc, oneshot};
+
+/// A batch ends with the value that takes it past this size.
+const MAX_BYTES: usize = 4 << 20;
+
+pub(super) type Responder<R> = oneshot::Sender<R>;
+
+pub(super) struct Queue<C, R>(mpsc::UnboundedSender<(C, Responder<R>)>);
+
+pub(super) struct Batches<C, R> {
+    queued: mpsc::UnboundedReceiver<(C, Responder<R>)>,
+    max_calls: usize,
+    size: fn(&C) -> usize,
+    was_busy: bool,
+}
+
+/// The queue needs no bound of its own: the engine limits the calls, and how long each may wait.
+pub(super) fn new<C, R>(max_calls: usize, size: fn(&C) -> usize) -> (Queue<C, R>, Batches<C, R>) {
+    let (queue, queued) = mpsc::unbounded_channel();
+    (Queue(queue), Batches { queued, max_calls, size, was_busy: false })
+}
+
+impl<C, R> Queue<C, R> {
+    /// Returns `None` if the task that serves the queue is gone.
+    pub(super) async fn send(&self, call: C) -> Option<R> {
+        let (responder, reply) = oneshot::channel();
+        self.0.send((call, responder)).ok()?;
+        reply.await.ok()
+    }
+}
+
+impl<C, R> Batches<C, R> {
+    /// Returns `None` once the queue is dropped.
+    pub(super) async fn next(&mut self) -> Option<(Vec<C>, Vec<Responder<R>>)> {
+        loop {
+            let first = self.queued.recv().await?;
+            // The first caller wakes this task ahead of the others that are ready to call.
+            if self.was_busy && self.queued.len() < 8 {
+                tokio::task::yield_now().await;
+            }
+            let room = self.max_calls.min(self.queued.len() + 1);
+            let (mut calls, mut responders) = (Vec::with_capacity(room), Vec::with_capacity(room));
+            let (mut next, mut bytes) = (Some(first), 0);
+            while let Some((call, responder)) = next.take() {
+                // A call that has been given up is not sent.
+                if !responder.is_closed() {
+                    bytes += (self.size)(&call);
+                    calls.push(call);
+                    responders.push(responder);
+                }
+                if calls.len() < self.max_calls && bytes < MAX_BYTES {
+                    next = self.queued.try_recv().ok();
+                }
+            }
+            self.was_busy = calls.len() > 1;
+            if !calls.is_empty() {
+                return Some((calls, responders));
+            }
+        }
+    }
+}
