@@ -1,17 +1,23 @@
-//! The pieces of an expansion that do not depend on HTTP.
+//! The pieces of an expansion that both attributes share.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Delimiter, Group, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Expr, Ident, Type};
+use syn::{Expr, Ident, PatType, Type};
 
-use crate::function::{Function, is_attempt};
-use crate::options::{OnCrash, Options, Scope};
+use crate::item::{Function, borrowed_type, is_attempt};
+use crate::options::{Fingerprint, Key, OnCrash, Options, Scope};
 
 /// A name that the user's code can neither see nor shadow.
 pub(crate) fn local(name: &str) -> Ident {
     Ident::new(&format!("__idem_{name}"), Span::mixed_site())
+}
+
+/// What an attribute does where its options are silent.
+pub(crate) struct Defaults {
+    pub(crate) scope: TokenStream,
+    pub(crate) fingerprint: TokenStream,
 }
 
 impl Options {
@@ -21,79 +27,130 @@ impl Options {
         quote!(#runtime::__private)
     }
 
-    /// Serializes `expr`, with any error on `expr` itself.
-    pub(crate) fn value(&self, expr: &Expr) -> TokenStream {
-        let (private, borrowed) = (self.private(), borrow(expr));
-        quote!(#private::value(#borrowed))
+    /// Whether the library supplies `argument`, which then leaves the signature.
+    pub(crate) fn supplies(&self, argument: &PatType) -> bool {
+        is_attempt(&argument.ty) || self.is_transaction(argument)
     }
 
-    pub(crate) fn scope(&self, default: &TokenStream) -> TokenStream {
+    /// The runtime's `Options`. Each expression is evaluated here, once.
+    pub(crate) fn evaluate(&self, function: &Function, defaults: Defaults) -> TokenStream {
         let private = self.private();
-        match &self.scope {
-            None => quote!(#private::Ok(#private::Scope::#default)),
+        let value = |expr| {
+            let borrowed = borrow(expr);
+            quote!(#private::value(#borrowed))
+        };
+        let some = |value: Option<TokenStream>| {
+            value.map_or(quote!(#private::None), |value| quote!(#private::Some(#value)))
+        };
+        let key = match &self.key {
+            Some(Key::Value(expr)) => call(quote!(Value), value(expr)),
+            _ => call(quote!(header), self.key_header()),
+        };
+        let scope = match &self.scope {
+            None => defaults.scope,
             Some(Scope::Credentials(_)) => quote!(#private::Ok(#private::Scope::Credentials)),
             Some(Scope::Global(_)) => quote!(#private::Ok(#private::Scope::Global)),
             Some(Scope::Value(expr)) => {
-                let value = self.value(expr);
-                quote!(#value.map(#private::Scope::Value))
+                value(expr).into_iter().chain(quote!(.map(#private::Scope::Value))).collect()
+            }
+        };
+        let fingerprint = match &self.fingerprint {
+            None => defaults.fingerprint,
+            Some(Fingerprint::None(_)) => quote!(None),
+            Some(Fingerprint::Value(expr)) => call(quote!(Value), value(expr)),
+        };
+        let (lock, name) = (
+            some(self.lock.as_ref().map(value)),
+            some(self.name.as_ref().map(ToTokens::to_token_stream)),
+        );
+        let store =
+            self.store.as_ref().map_or(quote!(None), |store| call(quote!(store), borrow(store)));
+        let connection = function.arguments().find(|argument| self.is_transaction(argument));
+        let transaction = connection
+            .and_then(|argument| borrowed_type(&argument.ty))
+            .map_or(quote!(None), |ty| quote!(transaction::<#ty>()));
+
+        let (is_token, optional) = (self.token.is_some(), self.optional);
+        // A duplicate is accepted as soon as the original would have been.
+        let wait = self
+            .accept_after
+            .filter(|_| self.lock.is_none())
+            .map_or(self.wait, |after| after.min(self.wait));
+        let [ttl, wait, lease] = [self.ttl, wait, self.lease]
+            .map(|millis| quote!(#private::Duration::from_millis(#millis)));
+        let on_crash = match self.on_crash {
+            None | Some(OnCrash::Refuse) => quote!(Refuse),
+            _ => quote!(TakeOver),
+        };
+        quote! {
+            #private::Options {
+                key: #private::Key::#key,
+                is_token: #is_token,
+                scope: #scope,
+                fingerprint: #private::Fingerprint::#fingerprint,
+                lock: #lock,
+                optional: #optional,
+                name: #name,
+                store: #private::#store,
+                transaction: #private::#transaction,
+                policy: #private::Policy { ttl: #ttl, wait: #wait, lease: #lease, on_crash: #private::OnCrash::#on_crash },
             }
         }
     }
 
-    pub(crate) fn store(&self) -> TokenStream {
-        let private = self.private();
-        match self.store.as_ref().map(borrow) {
-            Some(store) => quote!(#private::store(#store)),
-            None => quote!(#private::None),
-        }
-    }
-
-    pub(crate) fn policy(&self) -> TokenStream {
-        let private = self.private();
-        let [ttl, wait, lease] = [self.ttl, self.wait, self.lease]
-            .map(|millis| quote!(#private::Duration::from_millis(#millis)));
-        let on_crash =
-            if let OnCrash::Refuse = self.on_crash { quote!(Refuse) } else { quote!(TakeOver) };
-        quote!(#private::Policy { ttl: #ttl, wait: #wait, lease: #lease, on_crash: #private::OnCrash::#on_crash })
-    }
-
-    /// Binds the body's `Attempt` argument, and asks `recover` about an interrupted attempt.
-    /// `done` makes the answer from `result`, and `unknown` is the answer when there is none.
-    pub(crate) fn prelude(
+    /// The closure that is given a `Grant`. It binds the supplied arguments, asks `recover` about an
+    /// interrupted attempt, and then does `run`. `done` makes an answer from the recovered `result`,
+    /// and `unknown` is the answer when there is none.
+    pub(crate) fn closure(
         &self,
         function: &Function,
+        run: &TokenStream,
         done: &TokenStream,
         unknown: &TokenStream,
     ) -> TokenStream {
         let (runtime, private) = (&self.runtime, self.private());
-        let (attempt, interrupted, result) =
-            (local("attempt"), local("interrupted"), local("result"));
-        let bindings =
-            function.arguments().filter(|argument| is_attempt(&argument.ty)).map(|argument| {
-                let (attrs, pattern, ty) = (&argument.attrs, &argument.pat, &argument.ty);
-                quote!(#(#attrs)* let #pattern: #ty = #attempt;)
-            });
-        let OnCrash::Recover(recovery) = &self.on_crash else { return quote!(#(#bindings)*) };
-        let recovery = quote_spanned!(inside(recovery)=> (#recovery).await);
-        quote! {
-            let #interrupted = #private::interrupted(&#attempt);
-            #(#bindings)*
-            if #interrupted {
-                match #recovery {
-                    #runtime::Recovery::Done(#result) => return #done,
-                    #runtime::Recovery::Unknown => return #unknown,
-                    #runtime::Recovery::Run => {}
+        let [grant, interrupted, result] = ["grant", "interrupted", "result"].map(local);
+        let (mut taken, mut bound) = (TokenStream::new(), TokenStream::new());
+        for (index, argument) in
+            function.arguments().filter(|argument| self.supplies(argument)).enumerate()
+        {
+            let (PatType { attrs, pat, ty, .. }, value) =
+                (argument, local(&format!("supplied{index}")));
+            match borrowed_type(ty) {
+                None => {
+                    taken.extend(quote!(let #value = #grant.attempt();));
+                    bound.extend(quote!(#(#attrs)* let #pat: #ty = #value;));
+                }
+                Some(connection) => {
+                    taken.extend(quote!(let #value = #grant.connection::<#connection>();));
+                    bound.extend(quote! {
+                        let #private::Some(mut #value) = #value else { return #unknown };
+                        #(#attrs)* let #pat: &mut #connection = &mut #value;
+                    });
                 }
             }
         }
+        if let Some(OnCrash::Recover(recovery)) = &self.on_crash {
+            let recovery = quote_spanned!(inside(recovery)=> (#recovery).await);
+            taken.extend(quote!(let #interrupted = #grant.follows_crash();));
+            bound.extend(quote! {
+                if #interrupted {
+                    match #recovery {
+                        #runtime::Recovery::Done(#result) => return #done,
+                        #runtime::Recovery::Unknown => return #unknown,
+                        #runtime::Recovery::Run => {}
+                    }
+                }
+            });
+        }
+        quote!(move |#grant| { #taken async move { #bound #run } })
     }
 
     /// The body as an async block, whose return type is pinned before `?` and coercions need it.
     pub(crate) fn block(&self, function: &Function) -> TokenStream {
         let (private, mut body, never) = (self.private(), function.body.clone(), local("never"));
         body.set_span(inside(&body));
-        let mut output = function.output();
-        InferImplTrait.visit_type_mut(&mut output);
+        let output = inferred(function.output());
         quote! {
             async move {
                 if let #private::Some(#never) = #private::None::<#output> {
@@ -105,25 +162,41 @@ impl Options {
     }
 }
 
+fn call(function: TokenStream, argument: impl ToTokens) -> TokenStream {
+    quote!(#function(#argument))
+}
+
 /// Points errors at `tokens`, while lints still know the code for a macro's.
 pub(crate) fn inside(tokens: &impl ToTokens) -> Span {
     Span::mixed_site().located_at(tokens.span())
 }
 
 fn borrow(expr: &Expr) -> TokenStream {
-    let mut group =
-        proc_macro2::Group::new(proc_macro2::Delimiter::Parenthesis, expr.to_token_stream());
-    group.set_span(Span::mixed_site().located_at(expr.to_token_stream().into_iter().last().span()));
+    let mut group = Group::new(Delimiter::Parenthesis, expr.to_token_stream());
+    group.set_span(inside(&expr.to_token_stream().into_iter().last()));
     quote_spanned!(inside(expr)=> &#group)
 }
 
-struct InferImplTrait;
+/// `&value`, with any error on all of `ty`.
+pub(crate) fn borrow_as(value: &Ident, ty: &impl ToTokens) -> TokenStream {
+    let last = ty.to_token_stream().into_iter().last().span();
+    let value = Ident::new(&value.to_string(), value.span().located_at(last));
+    quote_spanned!(inside(ty)=> &#value)
+}
 
-impl VisitMut for InferImplTrait {
-    fn visit_type_mut(&mut self, ty: &mut Type) {
-        match ty {
-            Type::ImplTrait(_) => *ty = syn::parse_quote!(_),
-            _ => visit_mut::visit_type_mut(self, ty),
+/// `ty`, with each `impl Trait` left to inference.
+pub(crate) fn inferred(mut ty: Type) -> Type {
+    struct InferImplTrait;
+
+    impl VisitMut for InferImplTrait {
+        fn visit_type_mut(&mut self, ty: &mut Type) {
+            match ty {
+                Type::ImplTrait(_) => *ty = syn::parse_quote!(_),
+                _ => visit_mut::visit_type_mut(self, ty),
+            }
         }
     }
+
+    InferImplTrait.visit_type_mut(&mut ty);
+    ty
 }

@@ -1,130 +1,76 @@
-//! Parsing the annotated function. Its body stays unparsed, so a half-written one still expands.
+//! Expanding `#[idempotent_fn]`.
 
-use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
-use syn::parse::{Parse, ParseStream};
-use syn::visit::Visit;
-use syn::{
-    Attribute, Error, FnArg, Ident, PatIdent, PatType, Result, ReturnType, Signature, Type,
-    Visibility,
-};
+use proc_macro2::TokenStream;
+use quote::{quote, quote_spanned};
+use syn::{FnArg, Pat, PatIdent, parse_quote};
 
-pub(crate) struct Function {
-    pub(crate) attrs: Vec<Attribute>,
-    pub(crate) vis: Visibility,
-    pub(crate) sig: Signature,
-    pub(crate) body: Group,
-}
+use crate::expand::{Defaults, borrow_as, inferred, inside, local};
+use crate::item::{Function, cfg, condition};
+use crate::options::{OnError, Options};
 
-impl Parse for Function {
-    fn parse(input: ParseStream<'_>) -> Result<Self> {
-        let (attrs, vis) = (input.call(Attribute::parse_outer)?, input.parse()?);
-        let rest = input.fork().parse::<TokenStream>()?;
-        if !rest
-            .into_iter()
-            .take(5)
-            .any(|token| matches!(token, TokenTree::Ident(word) if word == "fn"))
-        {
-            return Err(input.error("this attribute goes on an `async fn`"));
+pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
+    let Function { attrs, vis, body, .. } = function;
+    let private = options.private();
+    let [arguments, evaluated, result] = ["arguments", "options", "result"].map(local);
+
+    let mut sig = function.sig.clone();
+    let (mut fingerprinted, mut bindings) = (TokenStream::new(), TokenStream::new());
+    let inputs = std::mem::take(&mut sig.inputs).into_iter().enumerate();
+    for (index, mut input) in inputs {
+        if let FnArg::Typed(argument) = &mut input {
+            if options.supplies(argument) {
+                continue;
+            }
+            let exists = cfg(&condition(&argument.attrs), None);
+            // A pattern may not name the whole value, which the fingerprint needs.
+            let value = match &*argument.pat {
+                Pat::Ident(PatIdent { by_ref: None, subpat: None, ident, .. }) => ident.clone(),
+                _ => {
+                    let (value, attrs) = (local(&format!("argument{index}")), &argument.attrs);
+                    let pattern = std::mem::replace(&mut *argument.pat, parse_quote!(#value));
+                    bindings.extend(
+                        quote!(#exists let mut #value = #value; #(#attrs)* let #pattern = #value;),
+                    );
+                    argument.attrs.retain(|attr| attr.path().is_ident("cfg"));
+                    value
+                }
+            };
+            let borrowed = borrow_as(&value, &argument.ty);
+            fingerprinted.extend(quote!(#exists let #arguments = #arguments.and(#borrowed);));
         }
-        let sig: Signature = input.parse()?;
-        match braces(input.parse()?) {
-            Some(body) => Ok(Self { attrs, vis, sig, body }),
-            None => Err(Error::new(
-                sig.ident.span(),
-                "this function has no body; put the attribute on its implementation",
-            )),
+        sig.inputs.push(input);
+    }
+    let fingerprinted = options
+        .fingerprint
+        .is_none()
+        .then(|| quote!(let #arguments = #private::Arguments::default(); #fingerprinted));
+    let defaults = Defaults {
+        scope: quote!(#private::Ok(#private::Scope::Global)),
+        fingerprint: quote!(Value(#arguments.value())),
+    };
+    let options_value = options.evaluate(function, defaults);
+
+    let (output, is_boxed) = (inferred(function.output()), function.is_under_async_trait());
+    let errors = match &options.on_error {
+        None | Some(OnError::Retry) => quote!(#private::RetryAll),
+        Some(OnError::Replay) => quote!(#private::retry_if(#private::None::<#output>, |_| false)),
+        Some(OnError::RetryIf(predicate)) => {
+            quote!(#private::retry_if(#private::None::<#output>, #predicate))
         }
+    };
+    // `async_trait` has already made the body a boxed future.
+    let block = if is_boxed { quote!((#body)) } else { options.block(function) };
+    let (run, done) = (quote!(#private::Some(#block.await)), quote!(#private::Some(#result)));
+    let closure = options.closure(function, &run, &done, &quote!(#private::unknown()));
+    let call = quote_spanned!(inside(&output)=> call::<#output, _>);
+    let mut statements = quote! {
+        #fingerprinted
+        #bindings
+        let #evaluated = #options_value;
+        #private::#call(&#evaluated, #private::type_name_of_val(&|| ()), #errors, #closure).await
+    };
+    if is_boxed {
+        statements = quote!(#private::Box::pin(async move { #statements }));
     }
-}
-
-fn braces(token: TokenTree) -> Option<Group> {
-    match token {
-        // `macro_rules!` passes a `$body:block` in an invisible group.
-        TokenTree::Group(group) if group.delimiter() == Delimiter::None => {
-            braces(group.stream().into_iter().next()?)
-        }
-        TokenTree::Group(group) if group.delimiter() == Delimiter::Brace => Some(group),
-        _ => None,
-    }
-}
-
-impl ToTokens for Function {
-    fn to_tokens(&self, tokens: &mut TokenStream) {
-        let Self { attrs, vis, sig, body } = self;
-        tokens.extend(quote!(#(#attrs)* #vis #sig #body));
-    }
-}
-
-impl Function {
-    /// The arguments other than `self`.
-    pub(crate) fn arguments(&self) -> impl Iterator<Item = &PatType> {
-        self.sig.inputs.iter().filter_map(|input| match input {
-            FnArg::Typed(argument) => Some(argument),
-            FnArg::Receiver(_) => None,
-        })
-    }
-
-    /// The names that the arguments bind.
-    pub(crate) fn names(&self) -> Vec<Ident> {
-        let receiver =
-            self.sig.receiver().map(|receiver| Ident::new("self", receiver.self_token.span));
-        receiver.into_iter().chain(self.arguments().flat_map(bindings)).collect()
-    }
-
-    pub(crate) fn output(&self) -> Type {
-        match &self.sig.output {
-            ReturnType::Default => syn::parse_quote!(()),
-            ReturnType::Type(_, output) => (**output).clone(),
-        }
-    }
-
-    pub(crate) fn is_under_async_trait(&self) -> bool {
-        self.sig.generics.lifetimes().any(|parameter| parameter.lifetime.ident == "async_trait")
-    }
-}
-
-fn bindings(argument: &PatType) -> Vec<Ident> {
-    struct Bindings(Vec<Ident>);
-
-    impl Visit<'_> for Bindings {
-        fn visit_pat_ident(&mut self, binding: &PatIdent) {
-            self.0.push(binding.ident.clone());
-            syn::visit::visit_pat_ident(self, binding);
-        }
-    }
-
-    let mut bindings = Bindings(Vec::new());
-    bindings.visit_pat(&argument.pat);
-    bindings.0
-}
-
-/// Whether the library supplies this argument, as the body's `Attempt`.
-pub(crate) fn is_attempt(ty: &Type) -> bool {
-    match ty {
-        Type::Group(group) => is_attempt(&group.elem),
-        Type::Path(ty) => ty
-            .path
-            .segments
-            .last()
-            .is_some_and(|last| last.ident == "Attempt" && last.arguments.is_none()),
-        _ => false,
-    }
-}
-
-/// Whether `attr`'s path ends in `name`.
-pub(crate) fn is_named(attr: &Attribute, name: &str) -> bool {
-    attr.path().segments.last().is_some_and(|last| last.ident == name)
-}
-
-/// The condition under which an argument exists, if it has one.
-pub(crate) fn condition(attrs: &[Attribute]) -> Option<TokenStream> {
-    let cfgs = attrs.iter().filter(|attr| attr.path().is_ident("cfg"));
-    let cfgs: Vec<_> = cfgs.filter_map(|cfg| Some(&cfg.meta.require_list().ok()?.tokens)).collect();
-    (!cfgs.is_empty()).then(|| quote!(all(#(all(#cfgs)),*)))
-}
-
-/// A `#[cfg]` for both conditions. With neither there is none, since other macros do not evaluate it.
-pub(crate) fn cfg(first: &Option<TokenStream>, second: Option<TokenStream>) -> TokenStream {
-    first.iter().chain(&second).map(|condition| quote!(#[cfg(#condition)])).collect()
+    quote!(#(#attrs)* #vis #sig { #statements })
 }

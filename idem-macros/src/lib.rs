@@ -1,16 +1,20 @@
 //! The attributes of idem. Depend on `idem-runtime`, which re-exports them.
 //!
-//! Each attribute parses (`options`, `function`), validates (`valid`), and then expands to one call
+//! Each attribute parses (`options`, `item`), validates (`valid`), and then expands to one call
 //! into the runtime. The expansion cannot fail, and knows no store.
 
+mod attribute;
 mod duration;
 mod expand;
 mod function;
 mod handler;
+mod item;
 mod options;
 mod valid;
 
 use proc_macro::TokenStream;
+
+use crate::attribute::Attribute;
 
 /// Runs an axum handler's body at most once per key, and replays its response to retries.
 ///
@@ -23,7 +27,7 @@ use proc_macro::TokenStream;
 ///
 /// | option | values | default |
 /// |---|---|---|
-/// | `key` | `header("Name")`, EXPR | `header("Idempotency-Key")` |
+/// | `key` | `header("Name")`, EXPR, `token(either)` | `header("Idempotency-Key")` |
 /// | `ttl` | how long a result is kept | `"24h"` |
 /// | `scope` | EXPR, `credentials`, `global` | `credentials`, if no extractor can see the caller |
 /// | `fingerprint` | EXPR, `none` | the request |
@@ -32,6 +36,9 @@ use proc_macro::TokenStream;
 /// | `lease` | how long a silent owner counts as alive | `"10s"` |
 /// | `on_error` | `replay`, `retry`, `retry_if(predicate)` | `replay` |
 /// | `on_crash` | `refuse`, `retry`, `recover(EXPR)` | `refuse` |
+/// | `transaction` | the name of a `&mut` sqlx connection argument, which idem supplies | |
+/// | `lock` | EXPR naming a resource that one body at a time may hold | |
+/// | `accept_after` | answer 202 if the body is still running by then | |
 /// | `name` | a stable name for the operation | the method and route |
 /// | `store` | EXPR giving an `Idempotency` | the layer's, the installed or the built-in one |
 /// | `crate` | the path to the runtime | `::idem_runtime` |
@@ -40,22 +47,57 @@ use proc_macro::TokenStream;
 /// `d`, as in `"1h30m"`.
 #[proc_macro_attribute]
 pub fn idempotent(options: TokenStream, item: TokenStream) -> TokenStream {
-    or_unchanged(handler::go_last(options.into(), item.clone().into()), item)
+    expand(Attribute::Handler, options, item, false)
 }
 
-/// `#[idempotent]`, once the function's other attributes have had their turn.
+/// Runs an async function's body at most once per key, and returns its result to later calls.
+///
+/// ```text
+/// #[idempotent_fn(key = order.id, on_error = retry)]
+/// async fn fulfil(&self, order: &Order) -> Result<Shipment, AppError> { … }
+/// ```
+///
+/// The function returns `Result<T, E>`, with `E: From<idem_runtime::Error>` and a `T` that serde can
+/// write and read. It takes the options of `#[idempotent]`, with these differences:
+///
+/// | option | for a function |
+/// |---|---|
+/// | `key` | required: EXPR or `token(EXPR)` |
+/// | `on_error` | required, but under `transaction`: `retry`, or `replay` or `retry_if(predicate)`, which store errors through serde |
+/// | `scope` | EXPR or `global`, the default |
+/// | `fingerprint` | by default, every argument but `self` and those that idem supplies |
+/// | `name` | by default, the function's full path; give one before you move or rename it |
+/// | `accept_after` | not accepted |
+///
+/// A call that is dropped in its body counts as a crash.
+#[proc_macro_attribute]
+pub fn idempotent_fn(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand(Attribute::Function, options, item, false)
+}
+
 #[doc(hidden)]
 #[proc_macro_attribute]
 pub fn idempotent_last(options: TokenStream, item: TokenStream) -> TokenStream {
-    or_unchanged(handler::expand(options.into(), item.clone().into()), item)
+    expand(Attribute::Handler, options, item, true)
+}
+
+#[doc(hidden)]
+#[proc_macro_attribute]
+pub fn idempotent_fn_last(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand(Attribute::Function, options, item, true)
 }
 
 /// On an error the item is emitted beside it, so that its callers and the editor keep working.
-fn or_unchanged(expanded: syn::Result<proc_macro2::TokenStream>, item: TokenStream) -> TokenStream {
-    expanded.map_or_else(
-        |error| TokenStream::from_iter([error.into_compile_error().into(), item]),
-        Into::into,
-    )
+fn expand(
+    attribute: Attribute,
+    options: TokenStream,
+    item: TokenStream,
+    is_last: bool,
+) -> TokenStream {
+    match attribute.expand(options.into(), item.clone().into(), is_last) {
+        Ok(expanded) => expanded.into(),
+        Err(error) => TokenStream::from_iter([error.into_compile_error().into(), item]),
+    }
 }
 
 /// Makes property tests try the same cases on every run.

@@ -3,12 +3,14 @@
 use proc_macro2::Span;
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
-use syn::{Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token, parse_quote};
+use syn::{
+    Error, Expr, ExprLit, Ident, Lit, LitStr, Pat, PatType, Path, Result, Token, parse_quote,
+};
 
 use crate::duration;
 
 /// Each option, and an example of its value.
-const OPTIONS: [(&str, &str); 12] = [
+const OPTIONS: [(&str, &str); 15] = [
     ("key", "header(\"Idempotency-Key\")"),
     ("ttl", "\"30m\""),
     ("scope", "user.id"),
@@ -18,22 +20,32 @@ const OPTIONS: [(&str, &str); 12] = [
     ("lease", "\"10s\""),
     ("on_error", "retry"),
     ("on_crash", "retry"),
+    ("transaction", "tx"),
+    ("lock", "order.id"),
+    ("accept_after", "\"2s\""),
     ("name", "\"pay\""),
     ("store", "app.idempotency"),
     ("crate", "idem_runtime"),
 ];
 
 pub(crate) struct Options {
+    /// Each option's name, as it was written.
+    pub(crate) given: Vec<Ident>,
     pub(crate) key: Option<Key>,
+    /// The `token(…)` around the key, if there is one.
+    pub(crate) token: Option<Expr>,
     pub(crate) scope: Option<Scope>,
     pub(crate) fingerprint: Option<Fingerprint>,
     pub(crate) optional: bool,
-    /// In milliseconds, like `wait` and `lease`.
+    /// In milliseconds, like the other durations.
     pub(crate) ttl: u64,
     pub(crate) wait: u64,
     pub(crate) lease: u64,
     pub(crate) on_error: Option<OnError>,
-    pub(crate) on_crash: OnCrash,
+    pub(crate) on_crash: Option<OnCrash>,
+    pub(crate) transaction: Option<Ident>,
+    pub(crate) lock: Option<Expr>,
+    pub(crate) accept_after: Option<u64>,
     pub(crate) name: Option<LitStr>,
     pub(crate) store: Option<Expr>,
     pub(crate) runtime: Path,
@@ -70,7 +82,9 @@ pub(crate) enum OnCrash {
 impl Parse for Options {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
         let mut options = Self {
+            given: Vec::new(),
             key: None,
+            token: None,
             scope: None,
             fingerprint: None,
             optional: false,
@@ -78,12 +92,14 @@ impl Parse for Options {
             wait: 10_000,
             lease: 10_000,
             on_error: None,
-            on_crash: OnCrash::Refuse,
+            on_crash: None,
+            transaction: None,
+            lock: None,
+            accept_after: None,
             name: None,
             store: None,
             runtime: parse_quote!(::idem_runtime),
         };
-        let mut seen = Vec::new();
         while !input.is_empty() {
             let name = input.call(Ident::parse_any).map_err(|error| {
                 Error::new(error.span(), "expected an option, as in `ttl = \"30m\"`")
@@ -92,10 +108,10 @@ impl Parse for Options {
                 .into_iter()
                 .find(|(option, _)| name == option)
                 .ok_or_else(|| unknown(&name))?;
-            if seen.contains(&option) {
+            if options.given.contains(&name) {
                 return Err(Error::new(name.span(), format!("`{name}` is given twice; keep one")));
             }
-            seen.push(option);
+            options.given.push(name.clone());
             match (example.is_empty(), input.parse::<Option<Token![=]>>()?) {
                 (true, Some(_)) => {
                     return Err(Error::new(
@@ -122,9 +138,27 @@ impl Parse for Options {
 }
 
 impl Options {
+    /// The header that holds a handler's key, unless an expression does.
+    pub(crate) fn key_header(&self) -> Option<LitStr> {
+        match &self.key {
+            None => Some(parse_quote!("Idempotency-Key")),
+            Some(Key::Header(name)) => Some(name.clone()),
+            Some(Key::Value(_)) => None,
+        }
+    }
+
+    pub(crate) fn is_transaction(&self, argument: &PatType) -> bool {
+        matches!(&*argument.pat, Pat::Ident(binding) if Some(&binding.ident) == self.transaction.as_ref())
+    }
+
     fn set(&mut self, option: &str, input: ParseStream<'_>) -> Result<()> {
         match option {
-            "key" => self.key = Some(key(input.parse()?)?),
+            "key" => {
+                let expr = input.parse()?;
+                let issued = applied(&expr, "token").cloned();
+                self.token = issued.is_some().then(|| expr.clone());
+                self.key = Some(key(issued.unwrap_or(expr))?);
+            }
             "scope" => self.scope = Some(scope(input.parse()?)),
             "fingerprint" => self.fingerprint = Some(fingerprint(input.parse()?)),
             "optional" => self.optional = true,
@@ -142,7 +176,19 @@ impl Options {
                 )?
             }
             "on_error" => self.on_error = Some(on_error(&input.parse()?)?),
-            "on_crash" => self.on_crash = on_crash(&input.parse()?)?,
+            "on_crash" => self.on_crash = Some(on_crash(&input.parse()?)?),
+            "transaction" => {
+                let expr = input.parse()?;
+                let name = word(&expr).ok_or_else(|| {
+                    Error::new_spanned(
+                        &expr,
+                        "write the name of an argument, as in `transaction = tx`",
+                    )
+                })?;
+                self.transaction = Some(name.clone());
+            }
+            "lock" => self.lock = Some(input.parse()?),
+            "accept_after" => self.accept_after = Some(millis(input)?.0),
             "name" => self.name = Some(name(&input.parse()?)?),
             "store" => self.store = Some(input.parse()?),
             _ => {
@@ -171,12 +217,6 @@ fn unknown(name: &Ident) -> Error {
 }
 
 fn key(expr: Expr) -> Result<Key> {
-    if applied(&expr, "token").is_some() {
-        return Err(Error::new_spanned(
-            expr,
-            "`token` is reserved; write `header(\"Name\")`, or an expression over the arguments",
-        ));
-    }
     let Some(argument) = applied(&expr, "header") else { return Ok(Key::Value(expr)) };
     let name =
         string(argument, "write the header's name in quotes, as in `header(\"Idempotency-Key\")`")?;
@@ -282,7 +322,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn options_come_in_any_order_but_once(chosen in subsequence(OPTIONS.to_vec(), 1..12).prop_shuffle()) {
+        fn options_come_in_any_order_but_once(chosen in subsequence(OPTIONS.to_vec(), 1..15).prop_shuffle()) {
             let write = |(name, value): &(&str, &str)| if value.is_empty() { name.to_string() } else { format!("{name} = {value}") };
             let text = chosen.iter().map(write).collect::<Vec<_>>().join(", ");
             let options: Options = syn::parse_str(&text).unwrap();

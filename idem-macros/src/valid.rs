@@ -1,15 +1,15 @@
 //! The mistakes that take both the options and the function to see.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::ToTokens;
-use syn::{Error, Expr, Ident, ReceiverKind, Result};
+use syn::{Error, Expr, Ident, ReceiverKind, Result, ReturnType};
 
-use crate::function::{Function, is_named};
-use crate::options::{Fingerprint, Key, Options, Scope};
+use crate::item::{Function, borrowed_type, is_named};
+use crate::options::{Fingerprint, Key, OnCrash, OnError, Options, Scope};
 
 pub(crate) fn handler(options: &Options, function: &Function) -> Result<()> {
     if function.is_under_async_trait() {
-        let message = "`#[idempotent]` cannot protect an `#[async_trait]` method; put it on the handler that calls this one";
+        let message = "`#[idempotent]` cannot protect an `#[async_trait]` method; write `#[idempotent_fn]`, or put it on the handler that calls this one";
         return Err(Error::new(function.sig.ident.span(), message));
     }
     if function.sig.asyncness.is_none() {
@@ -26,11 +26,100 @@ pub(crate) fn handler(options: &Options, function: &Function) -> Result<()> {
             "a handler cannot borrow `self`; take `State<Self>` instead",
         ));
     }
-    if let Some(again) = function.attrs.iter().find(|attr| is_named(attr, "idempotent")) {
+    shared(options, function, "idempotent")
+}
+
+pub(crate) fn function(options: &Options, function: &Function) -> Result<()> {
+    let missing = |message| Err(Error::new(Span::call_site(), message));
+    if function.sig.asyncness.is_none() && !function.is_under_async_trait() {
+        return Err(Error::new_spanned(
+            function.sig.fn_token,
+            "this function must be async; write `async fn`",
+        ));
+    }
+    if let ReturnType::Default = function.sig.output {
+        let message = "this function must return `Result<T, E>`, with `E: From<idem_runtime::Error>`, so that a call can be refused";
+        return Err(Error::new(function.sig.ident.span(), message));
+    }
+    match &options.key {
+        None => return missing("a function needs a key; write, say, `key = order.id`"),
+        Some(Key::Header(name)) => {
+            return Err(Error::new(
+                name.span(),
+                "a function has no headers; write an expression such as `order.id`",
+            ));
+        }
+        Some(Key::Value(_)) => {}
+    }
+    if options.on_error.is_none() && options.transaction.is_none() {
+        return missing(
+            "choose what an `Err` does: `on_error = retry` frees the key, as a queue needs; \
+             `on_error = replay` makes it final, as a withdrawal needs",
+        );
+    }
+    if let Some(Scope::Credentials(word)) = &options.scope {
+        return Err(Error::new(
+            word.span(),
+            "a function has no credentials; write an expression such as `user.id`, or `global`",
+        ));
+    }
+    refuse(
+        options,
+        "accept_after",
+        "`accept_after` is for handlers; a function's caller can use a timeout on a spawned task",
+    )?;
+    shared(options, function, "idempotent_fn")
+}
+
+/// An error on `option`, if it is given.
+fn refuse(options: &Options, option: &str, message: &str) -> Result<()> {
+    let given = options.given.iter().find(|given| *given == option);
+    given.map_or(Ok(()), |given| Err(Error::new(given.span(), message)))
+}
+
+fn shared(options: &Options, function: &Function, attribute: &str) -> Result<()> {
+    if let Some(again) = function.attrs.iter().find(|attr| is_named(attr, attribute)) {
         return Err(Error::new_spanned(
             again,
-            "`#[idempotent]` is given twice; put all its options in one",
+            format!("`#[{attribute}]` is given twice; put all its options in one"),
         ));
+    }
+    if let Some(token) = &options.token
+        && !matches!(options.scope, Some(Scope::Value(_)))
+    {
+        return Err(Error::new_spanned(
+            token,
+            "a token is issued to one caller; add a scope that names the caller, as in `scope = user.id`",
+        ));
+    }
+    if let Some(name) = &options.transaction {
+        let argument = function.arguments().find(|argument| options.is_transaction(argument));
+        let argument = argument.ok_or_else(|| {
+            Error::new(
+                name.span(),
+                format!("no argument is called `{name}`; add `{name}: &mut PgConnection`"),
+            )
+        })?;
+        if borrowed_type(&argument.ty).is_none() {
+            return Err(Error::new_spanned(
+                &argument.ty,
+                "the transaction is lent as a sqlx connection; write, say, `&mut PgConnection`",
+            ));
+        }
+        if !matches!(options.on_error, None | Some(OnError::Retry)) {
+            refuse(
+                options,
+                "on_error",
+                "in a transaction an `Err` rolls back and frees the key; leave `on_error` out",
+            )?;
+        }
+        if !matches!(options.on_crash, None | Some(OnCrash::Retry)) {
+            refuse(
+                options,
+                "on_crash",
+                "in a transaction a crash rolls back and frees the key; leave `on_crash` out",
+            )?;
+        }
     }
     expressions(options, &function.names())
 }

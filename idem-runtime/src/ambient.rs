@@ -24,7 +24,7 @@ pub(crate) fn install(idem: &Idempotency) -> Result<(), SetupError> {
 /// Notes that a router has `idem` as its layer.
 #[cfg(feature = "axum")]
 pub(crate) fn layered(idem: &Idempotency) {
-    if !SHARED_STORE_LAYERED.load(Relaxed) && idem.0.engine.is_shared() {
+    if !SHARED_STORE_LAYERED.load(Relaxed) && idem.0.engine.store.is_shared() {
         SHARED_STORE_LAYERED.store(true, Relaxed);
     }
 }

@@ -2,9 +2,13 @@
 
 use std::future::{Ready, ready};
 
-use crate::Id;
-use crate::engine::{Claim, Request};
-use crate::identity::{ANY, Hasher, Value};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::engine::{Policy, Request};
+use crate::front::Grant;
+use crate::identity::{Hasher, Value};
+use crate::{Error, Id, Idempotency, Operation, Outcome};
 
 /// This run of a body. Declare an argument of this type, and the attribute supplies it.
 ///
@@ -18,29 +22,23 @@ use crate::identity::{ANY, Hasher, Value};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Attempt {
+    idem: Idempotency,
+    policy: Policy,
     key: String,
     id: Id,
     request: Request,
     number: u64,
-    interrupted: bool,
+    fence: Option<u64>,
 }
 
 impl Attempt {
-    pub(crate) fn new(key: Value<'_>, claim: &Claim<'_>) -> Self {
-        Self {
-            key: key.into_text(),
-            id: claim.id(),
-            request: claim.request(),
-            number: claim.attempt(),
-            interrupted: claim.follows_crash(),
-        }
-    }
-
-    /// The only attempt of a call that has no key.
-    pub(crate) fn unprotected() -> Self {
-        let id = Id::from_bytes(rand::random());
-        let request = Request { caller: ANY, fingerprint: ANY };
-        Self { key: id.to_string(), id, request, number: 1, interrupted: false }
+    pub(crate) fn new(grant: &Grant<'_>) -> Self {
+        let (key, id, request, number) = match &grant.claim {
+            Some(claim) => (grant.key.clone(), claim.id(), claim.request(), claim.attempt()),
+            None => (Value::random(), Id::from_bytes(rand::random()), Request::ANY, 1),
+        };
+        let (idem, policy, fence) = (grant.idem.clone(), grant.policy, grant.fence);
+        Self { idem, policy, key: key.into_text(), id, request, number, fence }
     }
 
     /// The idempotency key. One that is not a string is given as JSON. Under `optional`, a call
@@ -73,11 +71,58 @@ impl Attempt {
         bytes[8] = bytes[8] & 0x3f | 0x80;
         [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group])).join("-")
     }
-}
 
-/// Whether the attempt before this one ended without a result.
-pub fn interrupted(attempt: &Attempt) -> bool {
-    attempt.interrupted
+    /// The fencing number of the body's `lock`, if it has one. Each holder's is greater than the last.
+    ///
+    /// Store it with each write, and refuse a write whose number is lower: a holder that was frozen
+    /// past its lease does not know that it lost the lock.
+    pub fn fence(&self) -> Option<u64> {
+        self.fence
+    }
+
+    /// Runs `step` unless an earlier attempt finished it, in which case it returns that result.
+    ///
+    /// An `Err` is not recorded, so the step runs again on the next attempt. Each step of a body
+    /// needs its own `name`.
+    ///
+    /// # Errors
+    ///
+    /// The step failed; or an earlier attempt was cut off in it ([`Error::OutcomeUnknown`]); or
+    /// the store is unavailable.
+    pub async fn step<T, E>(
+        &self,
+        name: &str,
+        step: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Error>,
+    {
+        self.steps().try_once(&self.derive_key(name), step).await.map(Outcome::into_inner)
+    }
+
+    /// Like [`step`](Self::step), for one that is safe to run again after being cut off.
+    ///
+    /// # Errors
+    ///
+    /// The step failed, or the store is unavailable.
+    pub async fn repeatable_step<T, E>(
+        &self,
+        name: &str,
+        step: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Error>,
+    {
+        let steps = self.steps().retry_crashes();
+        steps.try_once(&self.derive_key(name), step).await.map(Outcome::into_inner)
+    }
+
+    fn steps(&self) -> Operation {
+        let Policy { ttl, wait, lease, .. } = self.policy;
+        self.idem.operation("idem step").ttl(ttl).wait(wait).lease(lease)
+    }
 }
 
 /// What became of an interrupted attempt: the answer of `on_crash = recover(EXPR)`.

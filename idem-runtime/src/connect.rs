@@ -2,7 +2,7 @@
 //!
 //! No error repeats any part of the URL: a password with a stray `?` or `/` can end up in any.
 
-#![cfg_attr(not(any(feature = "moka", feature = "redis")), allow(dead_code, unused_variables))]
+#![cfg_attr(not(all(feature = "redis", feature = "sql")), allow(dead_code))]
 
 use std::str::FromStr;
 
@@ -12,6 +12,16 @@ use crate::{Idempotency, SetupError};
 
 pub(crate) async fn open(url: &str) -> Result<Idempotency, SetupError> {
     let url = StoreUrl::parse(url)?;
+    macro_rules! sql {
+        ($feature:literal, $database:ident) => {{
+            #[cfg(feature = $feature)]
+            return crate::store::SqlStore::<sqlx::$database>::from_url(url)
+                .await
+                .map(Idempotency::new);
+            #[cfg(not(feature = $feature))]
+            Err(SetupError::Feature($feature))
+        }};
+    }
     match url.scheme.as_str() {
         #[cfg(feature = "moka")]
         "memory" => crate::store::MemoryStore::from_url(url).map(Idempotency::new),
@@ -24,6 +34,9 @@ pub(crate) async fn open(url: &str) -> Result<Idempotency, SetupError> {
             #[cfg(not(feature = "redis"))]
             Err(SetupError::Feature("redis"))
         }
+        "postgres" | "postgresql" => sql!("postgres", Postgres),
+        "mysql" | "mariadb" => sql!("mysql", MySql),
+        "sqlite" => sql!("sqlite", Sqlite),
         _ => Err(unknown_scheme()),
     }
 }
@@ -33,7 +46,9 @@ pub(crate) fn invalid(reason: impl Into<String>) -> SetupError {
 }
 
 fn unknown_scheme() -> SetupError {
-    invalid("start it with memory://, redis://, rediss://, redis+cluster:// or redis+sentinel://")
+    invalid(
+        "start it with memory://, redis://, rediss://, redis+cluster://, redis+sentinel://, postgres://, mysql:// or sqlite://",
+    )
 }
 
 /// A store's URL, which unlike other URLs may list several hosts.
@@ -42,7 +57,7 @@ pub(crate) struct StoreUrl<'a> {
     /// What stands between `://` and the query.
     pub(crate) address: &'a str,
     /// The query's `name=value` pairs that no one has taken yet, still encoded.
-    pairs: Vec<&'a str>,
+    pub(crate) pairs: Vec<&'a str>,
     known: Vec<&'static str>,
 }
 

@@ -62,12 +62,32 @@ pub enum Error {
          out whether it did before you send it under a new key."
     )]
     RecordUnreadable(Id),
-    /// The store is down, slow or full. This call has not run the body.
+    /// The store is down, slow or full. This call has not run the body, or has rolled it back.
     #[error(
-        "The idempotency store is unavailable, so this request was not run. Retry later with \
+        "The idempotency store is unavailable, so this request had no effect. Retry later with \
          the same key."
     )]
     StoreUnavailable(#[source] StoreError),
+    /// The token was never issued, has expired, or is another caller's.
+    #[error(
+        "This token is unknown, has expired, or was issued to someone else. If it was used before, look up the result; otherwise ask for a new one."
+    )]
+    TokenInvalid,
+    /// Another body held the `lock` for longer than `wait`. The key is still free.
+    #[error(
+        "Another request is working on the same resource, so this one was not run. Retry later with the same key."
+    )]
+    Locked,
+    /// The body panicked or passed its time limit, and its transaction was rolled back.
+    #[error(
+        "This request failed, and all its changes were undone. It is safe to retry with the same key."
+    )]
+    RolledBack,
+    /// The commit got no answer. The record commits with the body's writes, so a retry is safe.
+    #[error(
+        "The database did not confirm this request. Retry with the same key: it takes effect exactly once."
+    )]
+    CommitUnknown(#[source] StoreError),
     /// JSON is nested deeper than [`Limits::json_depth`](crate::Limits::json_depth).
     #[error("The JSON is nested more than {limit} levels deep. Send a flatter document.")]
     TooDeep {
@@ -95,6 +115,10 @@ impl Error {
             Self::NotReplayable { .. } => "not_replayable",
             Self::RecordUnreadable(_) => "record_unreadable",
             Self::StoreUnavailable(_) => "store_unavailable",
+            Self::TokenInvalid => "token_invalid",
+            Self::Locked => "locked",
+            Self::RolledBack => "rolled_back",
+            Self::CommitUnknown(_) => "commit_unknown",
             Self::TooDeep { .. } => "too_deep",
             Self::Misconfigured(_) => "misconfigured",
         }
@@ -113,9 +137,17 @@ impl Error {
         }
     }
 
-    /// Whether the same call is worth repeating later.
+    /// Whether the same call is worth repeating later. A queue consumer should then have the
+    /// message redelivered, and otherwise set it aside.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::InProgress(_) | Self::StoreUnavailable(_))
+        matches!(
+            self,
+            Self::InProgress(_)
+                | Self::StoreUnavailable(_)
+                | Self::Locked
+                | Self::CommitUnknown(_)
+                | Self::RolledBack
+        )
     }
 
     pub(crate) fn misconfigured(cause: impl Into<BoxError>) -> Self {
@@ -125,7 +157,9 @@ impl Error {
     /// Logs the refusals that need an operator, with the cause that callers are not shown.
     pub(crate) fn log(&self) {
         match self {
-            Self::StoreUnavailable(cause) => tracing::warn!(%cause, "the store is unavailable"),
+            Self::StoreUnavailable(cause) | Self::CommitUnknown(cause) => {
+                tracing::warn!(%cause, "the store is unavailable")
+            }
             Self::Misconfigured(cause) => tracing::error!(%cause, "idem is set up wrongly"),
             Self::OutcomeUnknown(id) => tracing::warn!(%id, "a key's outcome is unknown"),
             Self::RecordUnreadable(id) => tracing::error!(%id, "a record cannot be read"),

@@ -57,6 +57,7 @@ impl Idempotency {
     /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction` |
     /// | `redis+cluster://[user:password@]host:port,host:port` | the same |
     /// | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` | the same, `sentinel_username`, `sentinel_password` |
+    /// | `postgres://…`, `mysql://…`, `sqlite://path` | `prefix`, `connections`, and those of sqlx |
     ///
     /// Settings are query parameters. Write `rediss` in place of `redis` for TLS.
     ///

@@ -73,6 +73,15 @@ impl Id {
         Self(key.hash(&mut hasher).finish())
     }
 
+    // No operation's name starts with a zero byte, so these share no id with a key.
+    pub(crate) fn of_token(caller: &Scope, token: &Value<'_>) -> Self {
+        Self::new("\0token", caller, token)
+    }
+
+    pub(crate) fn of_lock(resource: &Value<'_>) -> Self {
+        Self::new("\0lock", &Scope::Global, resource)
+    }
+
     /// The id with these bytes.
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)
@@ -137,7 +146,10 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        let written = serde_json::to_vec(value).map_err(Error::misconfigured)?;
+        Self::of_json(serde_json::to_vec(value).map_err(Error::misconfigured)?)
+    }
+
+    pub(crate) fn of_json(written: Vec<u8>) -> Result<Self, Error> {
         if written.starts_with(b"\"") {
             let text: String = serde_json::from_slice(&written).map_err(Error::misconfigured)?;
             return Ok(Self::string(text));
@@ -148,6 +160,15 @@ impl<'a> Value<'a> {
         };
         let text = String::from_utf8(bytes).map_err(Error::misconfigured)?;
         Ok(Self { text: text.into(), is_string: false, blank })
+    }
+
+    /// 128 random bits, in hexadecimal.
+    pub(crate) fn random() -> Self {
+        Self::string(Id(rand::random()).to_string())
+    }
+
+    pub(crate) fn borrowed(&self) -> Value<'_> {
+        Value { text: Cow::Borrowed(&self.text), ..*self }
     }
 
     pub(crate) fn is_blank(&self) -> bool {

@@ -16,28 +16,43 @@
 //! Records live in this process until you [connect](Idempotency::connect) another [`store`].
 
 #![warn(missing_docs, missing_debug_implementations)]
-#![cfg_attr(not(feature = "axum"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "axum"), allow(dead_code))]
 
+pub mod admin;
 mod ambient;
 mod attempt;
 mod connect;
 #[doc(hidden)]
 mod engine;
 mod error;
+#[doc(hidden)]
+mod front;
+#[doc(hidden)]
+mod function;
+mod guards;
 #[cfg(feature = "axum")]
 pub mod http;
 mod idempotency;
 mod identity;
 mod json;
 mod limits;
+mod observe;
+#[cfg(any(feature = "aide", feature = "utoipa"))]
+pub mod openapi;
+#[cfg(feature = "sql")]
+pub mod sql;
 pub mod store;
 
 pub use attempt::{Attempt, Recovery};
 pub use error::{Error, SetupError};
+#[doc(inline)]
+pub use function::{Operation, Outcome};
+pub use guards::{Lock, Moved, StateMachine, Versioned};
 #[cfg(feature = "axum")]
 pub use http::CallerBlind;
 #[cfg(feature = "axum")]
 pub use idem_macros::idempotent;
+pub use idem_macros::idempotent_fn;
 pub use idempotency::Idempotency;
 pub use identity::Id;
 pub use limits::Limits;

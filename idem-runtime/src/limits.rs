@@ -36,6 +36,11 @@ impl Default for Limits {
 /// Longer than any process lives, and short enough to add to an instant.
 pub(crate) const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
+/// A `ttl`, lease or lifetime that every store can hold.
+pub(crate) fn positive(duration: Duration) -> Duration {
+    duration.clamp(Duration::from_millis(1), CENTURY)
+}
+
 impl Limits {
     /// Bodies running or not yet saved; 50,000 by default. Past it, new keys get
     /// `store_unavailable` and old ones still replay.

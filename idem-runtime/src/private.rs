@@ -2,16 +2,17 @@
 
 pub use std::option::Option::{None, Some};
 pub use std::result::Result::Ok;
-pub use std::{future::Future, time::Duration};
+pub use std::{any::type_name_of_val, boxed::Box, future::Future, time::Duration};
 
-#[cfg(feature = "axum")]
-pub use idem_macros::idempotent_last;
+pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
-pub use crate::attempt::interrupted;
 pub use crate::engine::{OnCrash, Policy};
+pub use crate::front::{Fingerprint, Grant, Key, Options};
+pub use crate::function::{Arguments, Fallible, RetryAll, call, retry_if};
 #[cfg(feature = "axum")]
-pub use crate::http::{extract::*, handler::*, unit::Unit};
+pub use crate::http::{extract::*, handler::*, unit::*};
 pub use crate::identity::{Scope, Value};
+use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};
 
 #[diagnostic::on_unimplemented(
@@ -32,6 +33,19 @@ impl<T: serde::Serialize + ?Sized> Identifies for T {
 
 pub fn value<T: Identifies + ?Sized>(value: &T) -> Result<Value<'static>, Error> {
     value.value()
+}
+
+pub fn transaction<C: Connection>() -> Option<std::any::TypeId> {
+    Some(std::any::TypeId::of::<C>())
+}
+
+/// What a function's body gives when it has no result.
+pub fn unknown<R>() -> Option<R> {
+    None
+}
+
+pub fn failed<R: Fallible>(returned: &R) -> bool {
+    returned.failed()
 }
 
 pub fn store(idem: &Idempotency) -> Option<Idempotency> {

@@ -1,6 +1,6 @@
 //! A router served on a socket in this process, with a count of the bodies that ran.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -16,15 +16,15 @@ use crate::until;
 #[derive(Clone, Debug, Default)]
 pub struct World {
     runs: Arc<AtomicUsize>,
-    /// Runs numbered up to this one are held.
-    held: watch::Sender<usize>,
+    /// The numbers of the runs that are held.
+    held: watch::Sender<Range<usize>>,
 }
 
 impl World {
     /// Counts a run, waits while it is held, and returns its number.
     pub async fn effect(&self) -> usize {
         let run = self.runs.fetch_add(1, SeqCst) + 1;
-        self.held.subscribe().wait_for(|held| run > *held).await.unwrap();
+        self.held.subscribe().wait_for(|held| !held.contains(&run)).await.unwrap();
         run
     }
 
@@ -34,7 +34,11 @@ impl World {
 
     /// Holds the first `runs` runs.
     pub fn hold(&self, runs: usize) {
-        self.held.send_replace(runs);
+        self.held.send_replace(1..runs + 1);
+    }
+
+    pub fn hold_only(&self, run: usize) {
+        self.held.send_replace(run..run + 1);
     }
 
     pub fn release(&self) {

@@ -28,6 +28,10 @@ impl Client {
         Call { http: self.http.clone(), request }
     }
 
+    pub fn get(&self, path: &str) -> Call {
+        self.keyless(path).method(Method::GET)
+    }
+
     pub fn post(&self, path: &str, key: &str) -> Call {
         self.keyless(path).header("idempotency-key", key)
     }
@@ -135,7 +139,10 @@ impl Reply {
     pub fn refused(self, status: u16, code: &str) -> Self {
         assert_eq!((self.status, self.code().as_deref()), (status, Some(code)), "{self:?}");
         assert_eq!(self.json()["status"], status);
-        assert_eq!(self.headers.contains_key("retry-after"), matches!(status, 409 | 503));
+        assert_eq!(
+            self.headers.contains_key("retry-after"),
+            matches!(status, 409 | 503) || code == "rolled_back"
+        );
         self
     }
 }

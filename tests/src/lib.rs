@@ -5,8 +5,10 @@ pub mod client;
 pub mod hooked;
 pub mod node;
 pub mod process;
+pub mod rabbit;
 pub mod redis;
 pub mod relay;
+pub mod sql;
 
 use std::time::{Duration, Instant};
 

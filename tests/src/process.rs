@@ -26,12 +26,19 @@ pub(crate) fn allow_many_sockets() {
 pub struct Process {
     command: Command,
     child: Child,
+    last_signal: Signal,
 }
 
 impl Process {
     pub fn start(mut command: Command) -> Self {
         command.stdin(Stdio::null());
-        Self { child: spawn(&mut command), command }
+        Self { child: spawn(&mut command), command, last_signal: Signal::KILL }
+    }
+
+    /// Ends it with `signal` when dropped, for a server that has children of its own to end.
+    pub fn ended_by(mut self, signal: Signal) -> Self {
+        self.last_signal = signal;
+        self
     }
 
     /// Waits until the process accepts connections on `port`.
@@ -93,6 +100,14 @@ fn spawn(command: &mut Command) -> Child {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.kill();
+        if let Ok(None) = self.child.try_wait() {
+            _ = kill_process(Pid::from_child(&self.child), self.last_signal);
+        }
+        _ = self.child.wait();
     }
+}
+
+/// The program `name` in the folder where Debian keeps it, or else on the path.
+pub fn program(folder: &std::path::Path, name: &str) -> Command {
+    Command::new(Some(folder.join(name)).filter(|path| path.exists()).unwrap_or(name.into()))
 }

@@ -1,61 +1,112 @@
 //! The engine's view of a store: any type, and a time limit on every call.
 
+use std::any::TypeId;
+
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, poll_immediate};
+use futures_util::future::poll_immediate;
 
-use super::Engine;
-use crate::Id;
-use crate::store::{Entry, Store, StoreError, Write};
-
-type Reply<'a, T> = BoxFuture<'a, Result<Option<T>, StoreError>>;
+use super::{Engine, Lent};
+use crate::store::transaction::{Began, Reply, Transactions};
+use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
+use crate::{Error, Id, observe};
 
 /// [`Store`], as a trait object.
-pub(super) trait Backend: Send + Sync {
-    fn write(&self, write: Write) -> Reply<'_, Bytes>;
-    fn read(&self, id: Id) -> Reply<'_, Entry>;
+pub(crate) trait Backend: Send + Sync {
+    fn write(&self, write: Write) -> Reply<'_, Option<Bytes>>;
+    fn read(&self, id: Id) -> Reply<'_, Option<Entry>>;
+    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page>;
+    fn check(&self) -> Reply<'_, Vec<Finding>>;
     fn is_shared(&self) -> bool;
+    fn transactions(&self) -> Option<&dyn Transactions>;
 }
 
 impl<S: Store> Backend for S {
-    fn write(&self, write: Write) -> Reply<'_, Bytes> {
+    fn write(&self, write: Write) -> Reply<'_, Option<Bytes>> {
         Box::pin(Store::write(self, write))
     }
 
-    fn read(&self, id: Id) -> Reply<'_, Entry> {
+    fn read(&self, id: Id) -> Reply<'_, Option<Entry>> {
         Box::pin(Store::read(self, id))
+    }
+
+    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
+        Box::pin(Store::scan(self, after))
+    }
+
+    fn check(&self) -> Reply<'_, Vec<Finding>> {
+        Box::pin(Store::check(self))
     }
 
     fn is_shared(&self) -> bool {
         Store::is_shared(self)
     }
+
+    fn transactions(&self) -> Option<&dyn Transactions> {
+        Store::transactions(self)
+    }
 }
 
 impl Engine {
-    pub(crate) fn is_shared(&self) -> bool {
-        self.store.is_shared()
-    }
-
     /// Returns the record in the way, if any. Meeting the very value written is success: an
     /// earlier copy of the call got through.
-    pub(super) async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
+    pub(crate) async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
         let value = write.value.clone();
-        let found = self.limited(self.store.write(write)).await?;
+        let found = self.limited("write", self.store.write(write)).await?;
         Ok(found.filter(|found| *found != value))
     }
 
-    pub(super) async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        self.limited(self.store.read(id)).await
+    pub(crate) async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
+        self.limited("read", self.store.read(id)).await
+    }
+
+    /// Opens a transaction on a connection of type `connection`, and writes `claim` in it.
+    pub(super) async fn begin_transaction(
+        &self,
+        connection: TypeId,
+        claim: Write,
+    ) -> Result<Began, Error> {
+        let store = self.store.transactions().filter(|store| store.connection() == connection).ok_or_else(|| {
+            Error::misconfigured(
+                "`transaction` needs a SQL store on the kind of database that its parameter names; \
+                 install or layer one, or name it with `store`",
+            )
+        })?;
+        Ok(self.limited("begin", store.begin(claim)).await?)
+    }
+
+    pub(super) async fn commit(&self, transaction: &Lent, result: Write) -> Result<(), Error> {
+        let mut transaction = transaction.lock().await;
+        // This also finds a transaction that the body has aborted, whose commit would say nothing.
+        self.limited("write", transaction.replace(result)).await?;
+        self.limited("commit", transaction.commit()).await.map_err(|error| {
+            match error.is_uncertain() {
+                true => Error::CommitUnknown(error),
+                false => error.into(),
+            }
+        })
+    }
+
+    pub(super) async fn roll_back(&self, transaction: &Lent) {
+        // If it fails, so does the connection, and the database rolls back by itself.
+        _ = self.limited("rollback", transaction.lock().await.roll_back()).await;
     }
 
     /// Sets a timer only for a call that does not finish at once.
-    async fn limited<T>(&self, mut call: Reply<'_, T>) -> Result<Option<T>, StoreError> {
-        if let Some(reply) = poll_immediate(&mut call).await {
-            return reply;
-        }
+    pub(crate) async fn limited<T>(
+        &self,
+        name: &'static str,
+        mut call: Reply<'_, T>,
+    ) -> Result<T, StoreError> {
+        let timer = observe::StoreCall::start();
         let limit = self.limits.store_timeout;
-        // Boxed, because a timer would enlarge every request's future.
-        let reply = Box::pin(tokio::time::timeout(limit, call)).await;
+        let reply = match poll_immediate(&mut call).await {
+            Some(reply) => reply,
+            // Boxed, because a timer would enlarge every request's future.
+            None => (Box::pin(tokio::time::timeout(limit, call)).await).unwrap_or_else(|_| {
+                Err(StoreError::uncertain(format!("the store did not answer in {limit:?}")))
+            }),
+        };
+        timer.end(name, reply.is_ok());
         reply
-            .map_err(|_| StoreError::uncertain(format!("the store did not answer in {limit:?}")))?
     }
 }

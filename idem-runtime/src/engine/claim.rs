@@ -2,19 +2,26 @@
 //!
 //! At every moment a claim knows what the store must be told if it were dropped just then. So a
 //! lost reply, a cancellation, a panic and a failed save all end the same way: a background task
-//! keeps the key's seat, and writes until the store has it.
+//! keeps the key's seat, and writes until the store has it. A claim in a transaction owes nothing,
+//! since dropping it rolls it back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{Either, poll_immediate, select};
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use futures_util::future::{Either, OptionFuture, join, poll_immediate, select};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::gate::{Counted, Seat, Sighting};
 use super::record::{Owner, Record, Request};
-use super::{Call, Engine, Policy};
+use super::settlement::Settlement;
+use super::{Call, Engine, Kind, Policy, lock};
+use crate::store::transaction::{Began, Transaction};
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
+
+/// A transaction, which the body holds while it runs.
+pub(crate) type Lent = Arc<tokio::sync::Mutex<Box<dyn Transaction>>>;
 
 /// The place that a claim tries to take.
 #[derive(Default)]
@@ -23,6 +30,8 @@ pub(super) struct Vacancy {
     pub(super) over: Option<Bytes>,
     pub(super) attempts: u64,
     pub(super) crashed: bool,
+    /// What a token had left. Freeing it again gives it no more.
+    pub(super) lifetime: Option<Duration>,
 }
 
 /// What the store must be told.
@@ -32,15 +41,17 @@ enum Debt {
     Withdrawal,
     /// The body started, and has no result.
     Crash,
-    /// The body's result, or the record that frees its key.
-    Outcome(Bytes),
+    /// The body ran, and may run again.
+    Release,
+    Result(Bytes),
 }
 
 pub(crate) struct Claim<'e> {
-    engine: &'e Engine,
+    pub(super) engine: &'e Engine,
     seat: Seat,
     running: Option<Counted>,
-    policy: Policy,
+    kind: Kind,
+    pub(super) policy: Policy,
     request: Request,
     owner: Owner,
     vacancy: Vacancy,
@@ -48,6 +59,9 @@ pub(crate) struct Claim<'e> {
     record: Bytes,
     staked: Instant,
     debt: Debt,
+    pub(super) transaction: Option<Lent>,
+    /// The claim on the resource that the body holds.
+    pub(super) lock: Option<Box<Self>>,
 }
 
 impl<'e> Claim<'e> {
@@ -56,6 +70,7 @@ impl<'e> Claim<'e> {
             engine,
             seat,
             running: engine.gate.running.admit(engine.limits.running),
+            kind: call.kind,
             policy: call.policy,
             request: call.request,
             owner: rand::random::<u128>().to_ne_bytes(),
@@ -63,41 +78,57 @@ impl<'e> Claim<'e> {
             record: Bytes::new(),
             staked: Instant::now(),
             debt: Debt::Nothing,
+            transaction: None,
+            lock: None,
         }
     }
 
-    /// Writes the claim, or returns the record in its way.
+    /// Writes the claim, or returns what is in its way.
     pub(super) async fn stake(
         &mut self,
         vacancy: Vacancy,
         call: &Call<'_>,
-    ) -> Result<Option<Bytes>, StoreError> {
+    ) -> Result<Option<Sighting>, Error> {
         if self.running.is_none() {
             return match self.engine.read(self.id()).await? {
-                Some(entry) if vacancy.over.is_none() => Ok(Some(entry.value)),
-                _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")),
+                Some(entry) if vacancy.over.is_none() => Ok(Some(Sighting::of(entry.value))),
+                _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")
+                    .into()),
             };
         }
         self.vacancy = vacancy;
-        self.record = Record::Claim {
-            request: self.request,
-            owner: self.owner,
-            attempt: self.attempt(),
-            ttl: self.policy.ttl,
-            operation: call.operation,
+        if self.kind == Kind::Lock {
+            self.vacancy.attempts = lock::last_fence(self.vacancy.attempts);
         }
-        .encode();
-        let claim =
-            Write::claim(self.id(), self.record.clone(), self.policy.lease + self.policy.ttl);
+        let (Policy { lease, ttl, .. }, operation) = (self.policy, call.operation);
+        let (request, owner, attempt) = (self.request, self.owner, self.attempt());
+        self.record = Record::Claim { request, owner, attempt, ttl, operation }.encode();
+        let claim = Write {
+            over: self.vacancy.over.clone(),
+            ..Write::claim(self.id(), self.record.clone(), lease + ttl)
+        };
 
-        self.debt = Debt::Withdrawal;
-        let found = self.engine.write(Write { over: self.vacancy.over.clone(), ..claim }).await;
-        match &found {
-            Ok(None) => self.seat.publish(Sighting::of(self.record.clone())),
-            Err(error) if error.is_uncertain() => {}
-            _ => self.debt = Debt::Nothing,
+        let found = if let Some(connection) = call.transaction {
+            match self.engine.begin_transaction(connection, claim).await? {
+                Began::Claimed(transaction) => {
+                    self.transaction = Some(Arc::new(transaction.into()));
+                    None
+                }
+                Began::Held(record) => Some(Sighting::of(record)),
+                Began::Busy => Some(Sighting::Uncommitted),
+            }
+        } else {
+            self.debt = Debt::Withdrawal;
+            let found = self.engine.write(claim).await;
+            if found.as_ref().map_or_else(|error| !error.is_uncertain(), Option::is_some) {
+                self.debt = Debt::Nothing;
+            }
+            found?.map(Sighting::of)
+        };
+        if found.is_none() {
+            self.seat.publish(Sighting::of(self.record.clone()));
         }
-        found
+        Ok(found)
     }
 
     /// Gives up on a key that holds another record.
@@ -115,22 +146,33 @@ impl<'e> Claim<'e> {
 
     /// Runs `body` and renews the lease meanwhile. Returns `None` if it passed its time limit.
     pub(crate) async fn run<T>(&mut self, mut body: impl Future<Output = T> + Unpin) -> Option<T> {
-        self.debt = Debt::Crash;
+        self.start();
         if let Some(output) = poll_immediate(&mut body).await {
             return Some(output);
         }
-        let limit = self.staked + self.engine.limits.run_time;
+        let renewals =
+            join(self.renew(), OptionFuture::from(self.lock.as_deref().map(Self::renew)));
         // Renewal goes first, so that a body which spends the task's budget cannot starve it.
-        match select(Box::pin(self.renew_until(limit)), body).await {
+        match select(Box::pin(renewals), body).await {
             Either::Left(_) => None,
             Either::Right((output, _)) => Some(output),
         }
     }
 
-    async fn renew_until(&self, limit: Instant) {
+    /// From here on, the body may have had an effect.
+    pub(crate) fn start(&mut self) {
+        self.debt = if self.kind == Kind::Lock { Debt::Release } else { Debt::Crash };
+        if let Some(lock) = &mut self.lock {
+            lock.start();
+        }
+    }
+
+    /// Renews the lease until the body's time is up.
+    pub(crate) async fn renew(&self) {
         let Policy { lease, ttl, .. } = self.policy;
+        let limit = self.staked + self.engine.limits.run_time;
         let mut due = self.staked + lease / 3;
-        while due < limit {
+        while due < limit && self.transaction.is_none() {
             sleep_until(due).await;
             let (id, sent) = (self.id(), Instant::now());
             let renewal = Write::replace(id, self.record.clone(), self.record.clone(), lease + ttl);
@@ -138,7 +180,7 @@ impl<'e> Claim<'e> {
             due = match timeout_at(limit.min(sent + lease / 3), self.engine.write(renewal)).await {
                 Ok(Ok(None)) => sent + lease / 3,
                 Ok(Ok(Some(_))) => {
-                    tracing::warn!(%id, "a running body lost its key to a later attempt");
+                    tracing::warn!(%id, "a running body lost its claim to a later attempt");
                     limit
                 }
                 Ok(Err(_)) | Err(_) => sent + lease / 10,
@@ -147,61 +189,97 @@ impl<'e> Claim<'e> {
         sleep_until(limit).await;
     }
 
-    /// Saves the result whose payload is `parts` joined.
-    pub(crate) async fn finish(&mut self, parts: &[&[u8]]) {
-        self.settle(Debt::Outcome(self.request.result(parts))).await;
+    /// Saves the result whose payload is `parts` joined. Only a transaction can fail to.
+    pub(crate) async fn finish(&mut self, parts: &[&[u8]]) -> Result<(), Error> {
+        let result = self.request.result(parts);
+        let Some(transaction) = self.transaction.clone() else {
+            self.settle(Debt::Result(result)).await;
+            return Ok(());
+        };
+        let write = Write::replace(self.id(), self.record.clone(), result.clone(), self.policy.ttl);
+        let committed = Box::pin(self.engine.commit(&transaction, write)).await;
+        self.seat.leave(|| committed.is_ok().then(|| Ok(Sighting::of(result))));
+        committed
     }
 
     /// Frees the key for another attempt.
     pub(crate) async fn free(&mut self) {
-        let freed = Record::Freed { owner: self.owner, attempts: self.attempt() };
-        self.settle(Debt::Outcome(freed.encode())).await;
+        self.settle(Debt::Release).await;
     }
 
     /// Marks the body as interrupted at once, rather than when its lease runs out.
     pub(crate) async fn crash(&mut self) -> Error {
-        self.settle(Debt::Crash).await;
-        Error::OutcomeUnknown(self.id())
+        self.settle(if self.kind == Kind::Lock { Debt::Release } else { Debt::Crash }).await;
+        if self.transaction.is_some() {
+            Error::RolledBack
+        } else {
+            Error::OutcomeUnknown(self.id())
+        }
+    }
+
+    /// Leaves the key as it was found. No body has run.
+    pub(crate) async fn withdraw(&mut self) {
+        self.settle(Debt::Withdrawal).await;
+    }
+
+    /// Like `withdraw`, in the background.
+    pub(crate) fn abandon(mut self) {
+        self.debt = Debt::Withdrawal;
     }
 
     /// Puts back the lapsed claim that this one took over, for its owner or a later retry.
     pub(crate) async fn still_unknown(&mut self) -> Error {
         let error = Error::OutcomeUnknown(self.id());
-        self.debt = Debt::Withdrawal;
-        if let Some(settlement) = self.settlement()
-            && settlement.send(self.engine).await.is_ok()
-        {
-            self.debt = Debt::Nothing;
-        }
-        self.fail(error)
+        // The duplicates that waited share this answer, rather than each ask again.
+        self.seat.announce(Err(error.clone()));
+        self.withdraw().await;
+        error
     }
 
     /// Tries once to tell the store. If that fails, dropping the claim goes on trying.
     async fn settle(&mut self, debt: Debt) {
         self.debt = debt;
+        if let Some(transaction) = &self.transaction {
+            Box::pin(self.engine.roll_back(transaction)).await;
+            return self.seat.leave(|| None);
+        }
+        match self.lock.take() {
+            Some(mut lock) => drop(Box::pin(join(self.pay(), lock.pay())).await),
+            None => self.pay().await,
+        }
+    }
+
+    async fn pay(&mut self) {
         if let Some(settlement) = self.settlement()
             && let Ok(written) = settlement.send(self.engine).await
         {
+            let tells = written && !matches!(self.debt, Debt::Withdrawal);
             self.debt = Debt::Nothing;
-            self.seat.leave(|| written.then(|| Ok(settlement.sighting())));
+            self.seat.leave(|| tells.then(|| Ok(settlement.sighting())));
         }
     }
 
     fn settlement(&self) -> Option<Settlement> {
         let Policy { lease, ttl, .. } = self.policy;
-        let Vacancy { over, attempts, crashed } = &self.vacancy;
+        let Vacancy { over, attempts, crashed, lifetime } = &self.vacancy;
+        let freed = |attempts| {
+            (
+                Record::Freed { owner: self.owner, attempts }.encode(),
+                lifetime.unwrap_or(lease + ttl),
+            )
+        };
         // A claim that is kept for no more than its `ttl` has lapsed.
         let (value, keep) = match (&self.debt, over) {
+            _ if self.transaction.is_some() => return None,
             (Debt::Nothing, _) => return None,
-            (Debt::Outcome(record), _) => (record.clone(), ttl),
+            (Debt::Result(record), _) => (record.clone(), ttl),
             (Debt::Crash, _) => (self.record.clone(), ttl),
+            (Debt::Release, _) => freed(self.attempt()),
             (Debt::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
                 Some(Record::Claim { ttl, .. }) => (lapsed.clone(), ttl),
                 _ => return None,
             },
-            (Debt::Withdrawal, _) => {
-                (Record::Freed { owner: self.owner, attempts: *attempts }.encode(), lease + ttl)
-            }
+            (Debt::Withdrawal, _) => freed(*attempts),
         };
         let write = Write::replace(self.id(), self.record.clone(), value, keep);
         Some(Settlement { write, earlier: over.clone() })
@@ -222,6 +300,10 @@ impl<'e> Claim<'e> {
     pub(crate) fn follows_crash(&self) -> bool {
         self.vacancy.crashed
     }
+
+    pub(crate) fn transaction(&self) -> Option<&Lent> {
+        self.transaction.as_ref()
+    }
 }
 
 impl Drop for Claim<'_> {
@@ -231,50 +313,11 @@ impl Drop for Claim<'_> {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             self.seat.publish(settlement.sighting());
-            runtime.spawn(settlement.persist(
-                self.engine.clone(),
-                self.seat.hand_on(),
-                self.running.take(),
-            ));
+            let (engine, held) = (self.engine.clone(), (self.seat.hand_on(), self.running.take()));
+            runtime.spawn(async move {
+                settlement.persist(&engine).await;
+                drop(held);
+            });
         }
-    }
-}
-
-/// The last write of a claim.
-struct Settlement {
-    write: Write,
-    /// What the claim was to replace. The key may hold it still, or again after a failover.
-    earlier: Option<Bytes>,
-}
-
-impl Settlement {
-    /// Returns whether it was written. If not, the key has passed to another owner.
-    async fn send(&self, engine: &Engine) -> Result<bool, StoreError> {
-        let mut found = engine.write(self.write.clone()).await?;
-        // The claim itself may still be on its way, and land between these tries.
-        for over in [&self.earlier, &self.write.over] {
-            if found.is_some() && found == *over {
-                found = engine.write(Write { over: found, ..self.write.clone() }).await?;
-            }
-        }
-        Ok(found.is_none())
-    }
-
-    /// Keeps trying for as long as the record would have lived.
-    async fn persist(self, engine: Engine, _seat: Seat, _running: Option<Counted>) {
-        let (id, start) = (self.write.id, Instant::now());
-        let mut pause = Duration::from_millis(10);
-        while let Err(cause) = self.send(&engine).await {
-            if start.elapsed() >= self.write.keep {
-                return tracing::error!(%id, %cause, "a key's outcome expired unsaved");
-            }
-            tracing::debug!(%id, %cause, "a key's outcome is not saved yet");
-            sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
-        }
-    }
-
-    fn sighting(&self) -> Sighting {
-        Sighting { record: self.write.value.clone(), lapsed: true }
     }
 }

@@ -2,27 +2,31 @@
 
 use std::collections::hash_map::Entry as MapEntry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Error, Id};
+use super::line::Line;
+use crate::{Error, Id, observe};
 
 const SHARDS: usize = 64;
 
 /// What a key was seen to hold.
 #[derive(Clone)]
-pub(super) struct Sighting {
-    pub(super) record: Bytes,
-    /// It is a claim whose lease has run out.
-    pub(super) lapsed: bool,
+pub(super) enum Sighting {
+    /// A record, and how long it has left.
+    Record(Bytes, Duration),
+    /// Another process is writing it, and there is nothing to compare with yet.
+    Uncommitted,
 }
 
 impl Sighting {
+    /// A record whose time left does not matter.
     pub(super) fn of(record: Bytes) -> Self {
-        Self { record, lapsed: false }
+        Self::Record(record, Duration::MAX)
     }
 }
 
@@ -41,12 +45,16 @@ pub(super) struct Gate {
     shards: [Arc<Shard>; SHARDS],
     pub(super) running: Census,
     pub(super) waiting: Census,
+    pub(super) unsaved: Census,
+    pub(super) line: Line,
 }
 
 impl Gate {
     pub(super) fn new() -> Self {
         let shards = std::array::from_fn(|_| Arc::default());
-        Self { shards, running: Census::default(), waiting: Census::default() }
+        let [running, waiting, unsaved] = ["idem_running", "idem_waiting", "idem_unsaved"]
+            .map(|gauge| Census(Arc::new(Gauge(gauge))));
+        Self { shards, running, waiting, unsaved, line: Line::default() }
     }
 
     /// Takes the key's seat, or else listens to the call that has it.
@@ -90,9 +98,13 @@ pub(super) struct Seat {
 impl Seat {
     /// Tells present and future listeners what the key holds.
     pub(super) fn publish(&self, sighting: Sighting) {
+        self.announce(Ok(sighting));
+    }
+
+    pub(super) fn announce(&self, learned: Result<Sighting, Error>) {
         self.with_slot(|slot| match slot {
-            Slot::Quiet(news) => *news = Some(Ok(sighting)),
-            Slot::Watched(sender) => drop(sender.send_replace(Some(Ok(sighting)))),
+            Slot::Quiet(news) => *news = Some(learned),
+            Slot::Watched(sender) => drop(sender.send_replace(Some(learned))),
         });
     }
 
@@ -132,20 +144,25 @@ impl Drop for Seat {
     }
 }
 
+/// The name under which a count is reported.
+struct Gauge(&'static str);
+
 /// Counts the calls in one state, by counting the clones of an `Arc`.
-#[derive(Default)]
-pub(super) struct Census(Arc<()>);
+pub(super) struct Census(Arc<Gauge>);
 
 /// One call's place in a [`Census`], until dropped.
-pub(super) struct Counted(#[expect(dead_code, reason = "held for its count")] Arc<()>);
+pub(super) struct Counted(Arc<Gauge>);
 
 impl Census {
     pub(super) fn admit(&self, limit: usize) -> Option<Counted> {
         let counted = Counted(Arc::clone(&self.0));
-        (self.len() <= limit).then_some(counted)
+        observe::adjust(counted.0.0, 1.0);
+        (Arc::strong_count(&self.0) - 1 <= limit).then_some(counted)
     }
+}
 
-    pub(super) fn len(&self) -> usize {
-        Arc::strong_count(&self.0) - 1
+impl Drop for Counted {
+    fn drop(&mut self) {
+        observe::adjust(self.0.0, -1.0);
     }
 }

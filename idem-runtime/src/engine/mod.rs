@@ -7,14 +7,19 @@
 //! ```
 //!
 //! A front end calls [`Engine::begin`], and gets either a result to replay or a [`Claim`] under
-//! which to run its body.
+//! which to run its body. A token is a key that starts out freed. A lock is a key that always ends
+//! freed, and its count of attempts is the fencing number.
 
 mod backend;
 mod cache;
 mod claim;
 mod gate;
+mod line;
+mod lock;
 mod record;
+mod settlement;
 
+use std::any::TypeId;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,11 +28,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub(crate) use self::cache::Cache;
-pub(crate) use self::claim::Claim;
 use self::claim::Vacancy;
+pub(crate) use self::claim::{Claim, Lent};
 use self::gate::{Counted, Gate, News, Seat, Sighting};
 pub(crate) use self::record::{Record, Request};
-use crate::store::{Store, StoreError};
+use crate::store::{Store, StoreError, Write};
 use crate::{Error, Id, Limits};
 
 /// How an operation treats its keys.
@@ -39,6 +44,15 @@ pub struct Policy {
     pub on_crash: OnCrash,
 }
 
+impl Policy {
+    pub const DEFAULT: Self = Self {
+        ttl: Duration::from_secs(86_400),
+        wait: Duration::from_secs(10),
+        lease: Duration::from_secs(10),
+        on_crash: OnCrash::Refuse,
+    };
+}
+
 /// What a retry does with a lapsed claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnCrash {
@@ -47,12 +61,23 @@ pub enum OnCrash {
     TakeOver,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Key,
+    Token,
+    Lock,
+}
+
 /// One call with a key.
+#[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
     pub(crate) id: Id,
+    pub(crate) kind: Kind,
     pub(crate) request: Request,
     pub(crate) operation: &'a str,
     pub(crate) policy: Policy,
+    /// The type of connection that the body takes, if the record commits in its transaction.
+    pub(crate) transaction: Option<TypeId>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost each first request an allocation")]
@@ -71,10 +96,13 @@ enum Verdict {
 
 impl Call<'_> {
     fn judge(&self, seen: &Sighting) -> Result<Verdict, Error> {
-        let take =
-            |attempts, crashed| Vacancy { over: Some(seen.record.clone()), attempts, crashed };
-        match Record::decode(&seen.record).ok_or(Error::RecordUnreadable(self.id))? {
-            Record::Freed { attempts, .. } => Ok(Verdict::Take(take(attempts, false))),
+        let Sighting::Record(record, left) = seen else { return Ok(Verdict::Wait) };
+        let take = |attempts, crashed: bool| {
+            let lifetime = (self.kind == Kind::Token && !crashed).then_some(*left);
+            Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime })
+        };
+        match Record::decode(record).ok_or(Error::RecordUnreadable(self.id))? {
+            Record::Freed { attempts, .. } => Ok(take(attempts, false)),
             Record::Claim { request, .. } | Record::Result { request, .. }
                 if request != self.request =>
             {
@@ -84,11 +112,11 @@ impl Call<'_> {
                     Error::CallerMismatch(self.id)
                 })
             }
-            Record::Result { payload, .. } => Ok(Verdict::Replay(seen.record.slice_ref(payload))),
-            Record::Claim { .. } if !seen.lapsed => Ok(Verdict::Wait),
+            Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
+            claim if claim.is_running(*left) => Ok(Verdict::Wait),
             Record::Claim { attempt, .. } => match self.policy.on_crash {
                 OnCrash::Refuse => Err(Error::OutcomeUnknown(self.id)),
-                OnCrash::TakeOver => Ok(Verdict::Take(take(attempt, true))),
+                OnCrash::TakeOver => Ok(take(attempt, true)),
             },
         }
     }
@@ -96,7 +124,7 @@ impl Call<'_> {
 
 #[derive(Clone)]
 pub(crate) struct Engine {
-    store: Arc<dyn backend::Backend>,
+    pub(crate) store: Arc<dyn backend::Backend>,
     gate: Arc<Gate>,
     pub(crate) cache: Cache,
     pub(crate) limits: Limits,
@@ -151,50 +179,60 @@ impl Engine {
         claim: &mut Claim<'_>,
         call: &Call<'_>,
     ) -> Result<Option<Sighting>, Error> {
-        let mut vacancy = Vacancy::default();
+        let is_token = call.kind == Kind::Token;
+        let mut seen = if is_token { self.look(call.id).await? } else { None };
         // Each further round means that another process changed the record under us.
         for _ in 0..8 {
-            let Some(record) = claim.stake(std::mem::take(&mut vacancy), call).await? else {
-                return Ok(None);
+            let vacancy = match seen.as_ref().map(|seen| call.judge(seen)) {
+                None if is_token => return Err(Error::TokenInvalid),
+                None => Vacancy::default(),
+                Some(Ok(Verdict::Take(vacancy))) => vacancy,
+                Some(_) => return Ok(seen),
             };
-            let needs_clock =
-                self.cache.is_on() || matches!(Record::decode(&record), Some(Record::Claim { .. }));
-            let seen =
-                if needs_clock { self.look(call.id).await? } else { Some(Sighting::of(record)) };
-            let Some(seen) = seen else { continue };
-            match call.judge(&seen) {
-                Ok(Verdict::Take(next)) => vacancy = next,
-                _ => return Ok(Some(seen)),
+            seen = claim.stake(vacancy, call).await?;
+            let needs_clock = match &seen {
+                None => return Ok(None),
+                Some(Sighting::Uncommitted) => false,
+                Some(Sighting::Record(record, _)) => {
+                    is_token
+                        || self.cache.is_on()
+                        || matches!(Record::decode(record), Some(Record::Claim { .. }))
+                }
+            };
+            if needs_clock {
+                seen = self.look(call.id).await?;
             }
         }
-        Err(Error::InProgress(call.id))
+        Ok(Some(Sighting::Uncommitted))
     }
 
     /// Reads a record along with the store's clock.
     async fn look(&self, id: Id) -> Result<Option<Sighting>, StoreError> {
         let asked = Instant::now();
         let Some(entry) = self.read(id).await? else { return Ok(None) };
-        let mut lapsed = false;
-        match Record::decode(&entry.value) {
-            Some(Record::Claim { ttl, .. }) => lapsed = entry.expires_in <= ttl,
-            Some(Record::Result { .. }) => {
-                self.cache.put(id, &entry.value, asked, entry.expires_in)
-            }
-            _ => {}
+        if let Some(Record::Result { .. }) = Record::decode(&entry.value) {
+            self.cache.put(id, &entry.value, asked, entry.expires_in);
         }
-        Ok(Some(Sighting { record: entry.value, lapsed }))
+        Ok(Some(Sighting::Record(entry.value, entry.expires_in)))
     }
 
-    /// Polls a claim that another process holds, once for all its duplicates in this one.
-    fn watch(&self, mut seat: Seat, claim: Sighting) -> watch::Receiver<News> {
+    /// Polls a key that another process holds, once for all its duplicates in this one.
+    fn watch(&self, mut seat: Seat, held: Sighting) -> watch::Receiver<News> {
+        seat.publish(held.clone());
         let (engine, start, news) = (self.clone(), Instant::now(), seat.listen());
-        seat.publish(claim.clone());
         tokio::spawn(async move {
+            // A rollback leaves nothing to read, so the only way to look is to claim again.
+            let Sighting::Record(claim, _) = held else {
+                return sleep(Duration::from_millis(20)).await;
+            };
+            let is_running =
+                |left| Record::decode(&claim).is_some_and(|claim| claim.is_running(left));
             while seat.has_listeners() {
                 let pause = start.elapsed() / 16;
                 sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(100))).await;
                 match engine.look(seat.id).await.map_err(Error::from).transpose() {
-                    Some(Ok(seen)) if seen.record == claim.record && !seen.lapsed => {}
+                    Some(Ok(Sighting::Record(record, left)))
+                        if record == claim && is_running(left) => {}
                     news => return seat.leave(|| news),
                 }
             }
@@ -209,22 +247,25 @@ impl Engine {
         call: &Call<'_>,
         waiting: &mut Option<(Instant, Counted)>,
     ) -> Result<Option<Bytes>, Error> {
-        let stalled =
-            || Error::from(StoreError::refused("an earlier call with this key is stalled"));
         loop {
             let seen = news.borrow_and_update().clone().transpose()?;
-            let (deadline, refusal) = match seen.map(|seen| call.judge(&seen)).transpose()? {
+            let (deadline, is_running) = match seen.map(|seen| call.judge(&seen)).transpose()? {
                 Some(Verdict::Replay(payload)) => return Ok(Some(payload)),
+                Some(Verdict::Wait) => (self.deadline(call, waiting)?, true),
                 // The store has yet to answer the holder, or to take its release of the key.
                 None | Some(Verdict::Take(_)) => {
-                    (Instant::now() + self.limits.store_timeout, stalled())
+                    (Instant::now() + self.limits.store_timeout, false)
                 }
-                Some(Verdict::Wait) => (self.deadline(call, waiting)?, Error::InProgress(call.id)),
             };
             match timeout_at(deadline, news.changed()).await {
                 Ok(Ok(())) => {}
                 Ok(Err(_)) => return Ok(None),
-                Err(_) => return Err(refusal),
+                Err(_) if is_running => return Err(Error::InProgress(call.id)),
+                Err(_) => {
+                    return Err(
+                        StoreError::refused("an earlier call with this key is stalled").into()
+                    );
+                }
             }
         }
     }
@@ -241,6 +282,12 @@ impl Engine {
         }
         let deadline = waiting.as_ref().map(|(deadline, _)| *deadline);
         deadline.filter(|deadline| *deadline > Instant::now()).ok_or(Error::InProgress(call.id))
+    }
+
+    /// Makes `id` a token that one call may claim within `lifetime`.
+    pub(crate) async fn issue(&self, id: Id, lifetime: Duration) -> Result<(), StoreError> {
+        let issued = Record::Freed { owner: rand::random(), attempts: 0 }.encode();
+        self.write(Write::claim(id, issued, lifetime)).await.map(drop)
     }
 
     pub(crate) async fn drain(&self, limit: Duration) -> usize {

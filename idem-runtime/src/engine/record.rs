@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::identity::Digest;
+use crate::identity::{ANY, Digest};
 
 const VERSION: u8 = 1;
 const CLAIM: u8 = 1;
@@ -54,6 +54,11 @@ pub(crate) enum Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// Whether it is a claim whose lease still runs, given how long the store will keep it.
+    pub(crate) fn is_running(&self, left: Duration) -> bool {
+        matches!(self, Self::Claim { ttl, .. } if left > *ttl)
+    }
+
     pub(crate) fn encode(&self) -> Bytes {
         match *self {
             Self::Claim { request, owner, attempt, ttl, operation } => {
@@ -93,6 +98,8 @@ impl<'a> Record<'a> {
 }
 
 impl Request {
+    pub(crate) const ANY: Self = Self { caller: ANY, fingerprint: ANY };
+
     /// Encodes a result whose payload is `parts` joined, copying each once.
     pub(crate) fn result(self, parts: &[&[u8]]) -> Bytes {
         let mut out = self.header(RESULT, parts.iter().map(|part| part.len()).sum());

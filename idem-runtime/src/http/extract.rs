@@ -11,6 +11,7 @@ use http_body_util::LengthLimitError;
 
 use super::body;
 use super::head::Head;
+use super::layer::Handover;
 
 /// A handler's last extractor, with what idem needs of the request. Wrapping takes none of axum's
 /// sixteen places.
@@ -65,8 +66,7 @@ where
         async move {
             if BUFFER {
                 request = request.with_limited_body();
-                head.body = buffer(request.body_mut()).await?;
-                *request.body_mut() = head.body.clone().into();
+                buffer_in_place(&mut request, &mut head).await?;
             }
             let value = T::from_request(request, state).await;
             Ok(Self(value.map_err(IntoResponse::into_response)?, head))
@@ -75,11 +75,22 @@ where
 }
 
 fn head(parts: &Parts, key_length: usize) -> Box<Head> {
+    parts.extensions.get().inspect(|layer: &&Handover| layer.take());
     Head::new(parts, |name| name.as_str().len() == key_length)
 }
 
+/// Gives `head` the request's limited body, and leaves the request able to give it again.
+pub(super) async fn buffer_in_place(
+    request: &mut Request,
+    head: &mut Head,
+) -> Result<(), Response> {
+    head.body = buffer(request.body_mut()).await?;
+    *request.body_mut() = head.body.clone().into();
+    Ok(())
+}
+
 /// Reads a body that `DefaultBodyLimit` already limits, and fails as axum's own extractors do.
-pub(super) async fn buffer(body: &mut Body) -> Result<Bytes, Response> {
+async fn buffer(body: &mut Body) -> Result<Bytes, Response> {
     let (data, stray) = body::read(body, usize::MAX).await;
     let Some(Err(error)) = stray else { return Ok(data) };
     let mut causes = std::iter::successors(Some(&error as &dyn Error), |cause| (*cause).source());

@@ -6,167 +6,133 @@ use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 
-use axum::http::{HeaderName, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
+use tracing::{Instrument, Span};
 
 use super::head::Head;
 use super::recording::Recording;
-use super::{CallerBlind, caller, fingerprint, key, problem, recording};
-use crate::engine::{Begun, Call, Claim, Policy, Request};
-use crate::identity::{ANY, Scope, Value};
-use crate::{Attempt, Error, Id, Idempotency, ambient};
-
-/// A handler's options, with their expressions evaluated.
-#[derive(Debug)]
-pub struct Options {
-    pub key: Key,
-    pub scope: Result<Scope, Error>,
-    pub fingerprint: Fingerprint,
-    pub optional: bool,
-    pub name: Option<&'static str>,
-    pub store: Option<Idempotency>,
-    pub policy: Policy,
-}
-
-#[derive(Debug)]
-pub enum Key {
-    /// The header, and its name as the application spells it.
-    Header(HeaderName, &'static str),
-    Value(Result<Value<'static>, Error>),
-}
-
-impl Key {
-    pub const fn header(lower_case: &'static str, spelled: &'static str) -> Self {
-        Self::Header(HeaderName::from_static(lower_case), spelled)
-    }
-
-    fn missing(&self) -> Error {
-        let place = match self {
-            Self::Header(_, spelled) => format!("the {spelled} header"),
-            Self::Value(_) => "the field that this endpoint takes it from".to_owned(),
-        };
-        Error::KeyMissing { place }
-    }
-}
-
-#[derive(Debug)]
-pub enum Fingerprint {
-    Request,
-    None,
-    Value(Result<Value<'static>, Error>),
-}
+use super::unit::Accept;
+use super::{CallerBlind, problem, recording};
+use crate::front::{Admission, Ending, Grant, Options};
+use crate::{Error, Idempotency, ambient, observe};
 
 /// Runs `body` at most once for the request's key. `retry` says which failures free the key.
 ///
-/// This is compiled once per handler, so all that can be is left to the functions below.
+/// This is compiled once per handler, so all that can be is left to [`Visit`].
 pub async fn handle<R, Body: Future<Output = Ran<R>>>(
     head: &Head,
     options: &Options,
+    accept: Option<Accept>,
     retry: impl FnOnce(&Response) -> bool,
-    body: impl FnOnce(Attempt) -> Body,
+    body: impl FnOnce(&Grant<'_>) -> Body,
 ) -> Answer<R> {
-    let idem =
-        match options.store.as_ref().or(head.layered.as_ref()).map_or_else(|| ambient::get(), Ok) {
-            Ok(idem) => idem,
-            Err(error) => return Answer(problem::refuse(None, error), PhantomData),
-        };
-    let mut claim = None;
-    let attempt = match admit(idem, head, options, &mut claim).await {
-        Ok(attempt) => attempt,
-        Err(response) => return Answer(response, PhantomData),
+    let visit = Visit::new(head, options, accept);
+    let mut grant = None;
+    let grant = match visit.admit(&mut grant).await {
+        Ok(grant) => grant,
+        Err(response) => return Answer::new(response),
     };
-    let (id, limit) = (attempt.id(), claim.as_ref().map(|_| idem.0.engine.limits.stored_size));
-
+    let (limit, body) = (limit(grant), body(grant));
     // The predicate and the response's body are the application's code too, and may hang or panic.
-    let work = pin!(async {
-        let Ran { response, is_err, .. } = body(attempt).await;
-        let response = response?;
-        let frees = (is_err || response.status().as_u16() >= 400) && retry(&response);
-        Some(recording::record(response, limit.filter(|_| !frees)).await)
-    });
-    let answer = match &mut claim {
-        Some(claim) => {
-            let outcome = claim.run(AssertUnwindSafe(work).catch_unwind()).await;
-            conclude(claim, outcome.and_then(Result::ok)).await
-        }
-        None => work.await.map(|(response, _)| response).ok_or(Error::OutcomeUnknown(id)),
+    let work = async {
+        let Ran { response, is_err, .. } = body.await;
+        let Some(response) = response else { return Ending::StillUnknown };
+        let frees = visit.frees(&response, is_err, retry);
+        recording::record(response, limit.filter(|_| !frees)).await
     };
-    Answer(answer.unwrap_or_else(|error| problem::refuse(Some(idem), error)), PhantomData)
+    // In a block of its own, so that a body past its time limit lets go of its transaction.
+    let ending = {
+        let work = pin!(AssertUnwindSafe(work).catch_unwind().instrument(visit.span.clone()));
+        let accept = visit.accept.as_ref().filter(|_| limit.is_some());
+        grant.run(Accept::during(accept, work)).await
+    };
+    Answer::new(visit.conclude(grant, ending).await)
 }
 
-/// Lets the body run, under a `claim` if there is a key, or else answers in its place.
-async fn admit<'e>(
-    idem: &'e Idempotency,
-    head: &Head,
-    options: &Options,
-    claim: &mut Option<Claim<'e>>,
-) -> Result<Attempt, Response> {
-    let (engine, refuse) = (&idem.0.engine, |error| problem::refuse(Some(idem), error));
-    let operation = options.name.map_or_else(|| Cow::Owned(head.operation()), Cow::Borrowed);
-    let identity = identify(head, options, &operation, engine.limits.json_depth);
-    let Some((key, call)) = identity.map_err(refuse)? else { return Ok(Attempt::unprotected()) };
-    match engine.begin(&call).await.map_err(refuse)? {
-        Begun::Replay(payload) => Err(recording::replay(call.id, payload).unwrap_or_else(refuse)),
-        Begun::Run(won) => Ok(Attempt::new(key, claim.insert(won))),
-    }
+/// How much of the response to record, if it has a key to be recorded under.
+pub(super) fn limit(grant: &Grant<'_>) -> Option<usize> {
+    grant.claim.as_ref().map(|_| grant.idem.0.engine.limits.stored_size)
 }
 
-/// Settles the claim of a body that was interrupted (`None`), or that answered, or whose recovery
-/// could not.
-async fn conclude(
-    claim: &mut Claim<'_>,
-    outcome: Option<Option<(Response, Option<Recording>)>>,
-) -> Result<Response, Error> {
-    match outcome {
-        Some(Some((response, recording))) => {
-            match recording {
-                Some(recording) => claim.finish(&recording.parts()).await,
-                None => claim.free().await,
-            }
-            Ok(response)
-        }
-        Some(None) => Err(claim.still_unknown().await),
-        None => Err(claim.crash().await),
-    }
-}
-
-/// The request's key and identity, or `None` if it has no key and needs none.
-fn identify<'a>(
+/// One request, from its head to its answer.
+pub(super) struct Visit<'a> {
     head: &'a Head,
     options: &'a Options,
-    operation: &'a str,
-    json_depth: usize,
-) -> Result<Option<(Value<'a>, Call<'a>)>, Error> {
-    let key = match &options.key {
-        Key::Header(name, _) => Value::string(key::read(head.values(name))?),
-        Key::Value(value) => value.clone()?,
-    };
-    if key.is_blank() {
-        return if options.optional { Ok(None) } else { Err(options.key.missing()) };
+    idem: Result<&'a Idempotency, Error>,
+    operation: Cow<'a, str>,
+    accept: Option<Accept>,
+    pub(super) span: Span,
+}
+
+impl<'a> Visit<'a> {
+    pub(super) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
+        let idem =
+            options.store.as_ref().or(head.layered.as_ref()).map_or_else(|| ambient::get(), Ok);
+        let operation = options.name.map_or_else(|| Cow::Owned(head.operation()), Cow::Borrowed);
+        Self { head, options, idem, span: observe::span(&operation), operation, accept }
     }
 
-    let scope = options.scope.as_ref().map_err(Error::clone)?;
-    let id = Id::new(operation, scope, &key);
-    let caller = match scope {
-        Scope::Global => ANY,
-        Scope::Value(value) if !value.is_blank() => ANY,
-        // A blank value, such as a guest's `None`, names no one caller.
-        Scope::Value(_) | Scope::Credentials => caller::credentials(id, head),
-    };
-    let fingerprint = match &options.fingerprint {
-        Fingerprint::Request => fingerprint::request(
-            &head.method,
-            &head.uri,
-            head.values(&CONTENT_TYPE).next(),
-            &head.body,
-            json_depth,
-        )?,
-        Fingerprint::None => ANY,
-        Fingerprint::Value(value) => value.as_ref().map_err(Error::clone)?.digest(),
-    };
-    let request = Request { caller, fingerprint };
-    Ok(Some((key, Call { id, request, operation, policy: options.policy })))
+    /// Lets the body run, or else answers in its place.
+    pub(super) async fn admit<'g>(
+        &self,
+        grant: &'g mut Option<Grant<'a>>,
+    ) -> Result<&'g mut Grant<'a>, Response> {
+        let idem = self.idem.clone().map_err(|error| self.refuse(error))?;
+        match self.options.admit(idem, &self.operation, self.head, &self.span).await {
+            Ok(Admission::Run(granted)) => Ok(grant.insert(granted)),
+            Ok(Admission::Replay(id, payload)) => {
+                Err(self.answer("replayed", recording::replay(id, payload)))
+            }
+            Err(Error::InProgress(_)) if self.accept.is_some() => {
+                Err(self.answer("accepted", Ok(problem::accepted())))
+            }
+            Err(error) => Err(self.refuse(error)),
+        }
+    }
+
+    /// Whether `response` is a failure that frees the key. In a transaction, just an `Err` is.
+    pub(super) fn frees(
+        &self,
+        response: &Response,
+        is_err: bool,
+        retry: impl FnOnce(&Response) -> bool,
+    ) -> bool {
+        match self.options.transaction {
+            Some(_) => is_err,
+            None => (is_err || response.status().as_u16() >= 400) && retry(response),
+        }
+    }
+
+    pub(super) async fn conclude(
+        &self,
+        grant: &mut Grant<'_>,
+        ending: Option<std::thread::Result<Ending<Response, Recording>>>,
+    ) -> Response {
+        let ending = match ending {
+            Some(Ok(ending)) => ending,
+            // With no key there is nothing to settle, so the panic is the application's as usual.
+            Some(Err(panic)) if grant.claim.is_none() => std::panic::resume_unwind(panic),
+            _ => Ending::Interrupted,
+        };
+        self.answer(grant.outcome(), grant.conclude(ending).await)
+    }
+
+    fn answer(&self, outcome: &'static str, response: Result<Response, Error>) -> Response {
+        let response = response.inspect(|_| self.observe(outcome));
+        response.unwrap_or_else(|error| self.refuse(error))
+    }
+
+    fn refuse(&self, error: Error) -> Response {
+        self.observe(error.code());
+        self.span.in_scope(|| problem::refuse(self.idem.as_ref().ok().copied(), error))
+    }
+
+    fn observe(&self, outcome: &'static str) {
+        // A client can make up methods, and must not make up labels.
+        let is_known = self.options.name.is_some() || self.head.has_standard_method();
+        observe::outcome(&self.span, if is_known { &self.operation } else { "other" }, outcome);
+    }
 }
 
 /// What the body of a handler that returns `R` came to.
@@ -210,6 +176,12 @@ impl<R: IntoResponse> Responds for R {
 /// The response of a handler declared to return `R`. Naming `R` in the signature lets its
 /// `impl Trait` bounds guide the inference of the body, as they do without the attribute.
 pub struct Answer<R>(Response, PhantomData<fn() -> R>);
+
+impl<R> Answer<R> {
+    pub(super) fn new(response: Response) -> Self {
+        Self(response, PhantomData)
+    }
+}
 
 impl<R> IntoResponse for Answer<R> {
     fn into_response(self) -> Response {

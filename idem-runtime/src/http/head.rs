@@ -7,17 +7,22 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE};
 use axum::http::{HeaderName, HeaderValue, Method, Uri, request::Parts};
 use bytes::Bytes;
 
-use super::caller::API_KEY;
-use crate::{Idempotency, ambient};
+use super::caller::{self, API_KEY};
+use super::{fingerprint, key};
+use crate::front::Source;
+use crate::identity::{Digest, Value};
+use crate::{Error, Id, Idempotency, ambient};
 
 pub struct Head {
-    pub(super) method: Method,
+    method: Method,
     /// As the client sent it, before `nest` stripped any prefix.
-    pub(super) uri: Uri,
+    uri: Uri,
     route: Option<MatchedPath>,
     headers: Vec<(HeaderName, HeaderValue)>,
     pub(super) body: Bytes,
     pub(super) layered: Option<Idempotency>,
+    /// It was seen by the protecting layer, whose operations are apart from the attribute's.
+    pub(super) is_layer: bool,
 }
 
 impl Head {
@@ -37,7 +42,13 @@ impl Head {
             headers: headers.map(|(name, value)| (name.clone(), value.clone())).collect(),
             body: Bytes::new(),
             layered: parts.extensions.get().cloned().inspect(ambient::layered),
+            is_layer: false,
         })
+    }
+
+    pub(super) fn has_standard_method(&self) -> bool {
+        matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
+            || self.method.is_safe()
     }
 
     pub(super) fn values<'h>(&'h self, name: &HeaderName) -> impl Iterator<Item = &'h [u8]> {
@@ -47,8 +58,8 @@ impl Head {
     /// The method and the route's template, without the names of its parameters.
     pub(super) fn operation(&self) -> String {
         let mut rest = self.route.as_ref().map_or("", MatchedPath::as_str);
-        let mut operation = String::with_capacity(8 + rest.len());
-        operation.extend([self.method.as_str(), " "]);
+        let mut operation = String::with_capacity(16 + rest.len());
+        operation.extend([if self.is_layer { "layer " } else { "" }, self.method.as_str(), " "]);
         while let Some((literal, tail)) = rest.split_once('{') {
             let (mark, tail) = match (tail.strip_prefix('{'), tail.split_once('}')) {
                 (Some(tail), _) => ("{{", tail),
@@ -61,6 +72,23 @@ impl Head {
             rest = tail;
         }
         operation + rest
+    }
+}
+
+impl Source for Head {
+    fn header(&self, name: &str) -> Result<Value<'_>, Error> {
+        let headers =
+            self.headers.iter().filter(|(kept, _)| kept.as_str().eq_ignore_ascii_case(name));
+        key::read(headers.map(|(_, value)| value.as_bytes())).map(Value::string)
+    }
+
+    fn credentials(&self, id: Id) -> Digest {
+        caller::credentials(id, self)
+    }
+
+    fn fingerprint(&self, json_depth: usize) -> Result<Digest, Error> {
+        let content_type = self.values(&CONTENT_TYPE).next();
+        fingerprint::request(&self.method, &self.uri, content_type, &self.body, json_depth)
     }
 }
 

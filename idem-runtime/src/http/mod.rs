@@ -12,17 +12,22 @@ pub(crate) mod handler;
 #[doc(hidden)]
 mod head;
 mod key;
+mod layer;
 pub(crate) mod problem;
-mod recording;
+pub(crate) mod recording;
 #[doc(hidden)]
 pub(crate) mod unit;
+mod version;
 
 use axum::Extension;
 use axum::http::HeaderName;
 use axum::middleware::AddExtension;
 
 pub use self::caller::CallerBlind;
+pub use self::layer::{Callers, Protect, ProtectLayer};
 pub use self::problem::Problem;
+pub use self::recording::is_hop_by_hop;
+pub use self::version::{ETag, IfMatch};
 use crate::{Idempotency, ambient};
 
 /// The header that marks a replayed response, with the value `true`.

@@ -6,7 +6,7 @@ use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use crate::{Error, Idempotency};
+use crate::{Error, Id, Idempotency};
 
 pub(crate) type Render = Arc<dyn Fn(Problem) -> Response + Send + Sync>;
 
@@ -26,13 +26,16 @@ impl Problem {
             Error::KeyMissing { .. } | Error::KeyInvalid { .. } | Error::TooDeep { .. } => {
                 StatusCode::BAD_REQUEST
             }
-            Error::InProgress(_) => StatusCode::CONFLICT,
+            Error::InProgress(_) | Error::Locked => StatusCode::CONFLICT,
             Error::NotReplayable { .. } => StatusCode::GONE,
-            Error::KeyReused(_) | Error::CallerMismatch(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::OutcomeUnknown(_) | Error::RecordUnreadable(_) | Error::Misconfigured(_) => {
-                StatusCode::INTERNAL_SERVER_ERROR
+            Error::KeyReused(_) | Error::CallerMismatch(_) | Error::TokenInvalid => {
+                StatusCode::UNPROCESSABLE_ENTITY
             }
-            Error::StoreUnavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::OutcomeUnknown(_)
+            | Error::RecordUnreadable(_)
+            | Error::Misconfigured(_)
+            | Error::RolledBack => StatusCode::INTERNAL_SERVER_ERROR,
+            Error::StoreUnavailable(_) | Error::CommitUnknown(_) => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
 }
@@ -45,20 +48,31 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = self.status();
-        let mut body = serde_json::json!({
-            "title": status.canonical_reason(),
-            "status": status.as_u16(),
-            "code": self.0.code(),
-            "detail": self.0.to_string(),
-        });
-        if let Some(id) = self.0.id() {
-            body["id"] = id.to_string().into();
-        }
         let retry_after = self.0.is_transient().then_some([(RETRY_AFTER, ONE_SECOND)]);
-        (status, retry_after, [(CONTENT_TYPE, "application/problem+json")], body.to_string())
+        (retry_after, document(self.status(), self.0.code(), &self.0.to_string(), self.0.id()))
             .into_response()
     }
+}
+
+pub(super) fn document(status: StatusCode, code: &str, detail: &str, id: Option<Id>) -> Response {
+    let mut body = serde_json::json!({
+        "title": status.canonical_reason(),
+        "status": status.as_u16(),
+        "code": code,
+        "detail": detail,
+    });
+    if let Some(id) = id {
+        body["id"] = id.to_string().into();
+    }
+    (status, [(CONTENT_TYPE, "application/problem+json")], body.to_string()).into_response()
+}
+
+/// The answer while a body goes on past `accept_after`.
+pub(super) fn accepted() -> Response {
+    let detail =
+        "The request is still running. Send it again, with the same key, to collect its result.";
+    let body = axum::Json(serde_json::json!({ "code": "accepted", "detail": detail }));
+    (StatusCode::ACCEPTED, [(RETRY_AFTER, ONE_SECOND)], body).into_response()
 }
 
 const ONE_SECOND: HeaderValue = HeaderValue::from_static("1");

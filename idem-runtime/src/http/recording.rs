@@ -17,6 +17,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyStream, StreamBody};
 
 use super::{REPLAYED, body};
+use crate::front::{Ending, Payload};
 use crate::{Error, Id};
 
 const RECORDED: u8 = 1;
@@ -29,8 +30,8 @@ pub(crate) struct Recording {
     body: Bytes,
 }
 
-impl Recording {
-    pub(crate) fn parts(&self) -> [&[u8]; 2] {
+impl Payload for Recording {
+    fn parts(&self) -> [&[u8]; 2] {
         [&self.head, &self.body]
     }
 }
@@ -40,9 +41,9 @@ impl Recording {
 pub(crate) async fn record(
     mut response: Response,
     limit: Option<usize>,
-) -> (Response, Option<Recording>) {
+) -> Ending<Response, Recording> {
     response.headers_mut().remove(REPLAYED);
-    let Some(limit) = limit else { return (response, None) };
+    let Some(limit) = limit else { return Ending::Free(response) };
     let (parts, body) = response.into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
     let read =
@@ -57,7 +58,7 @@ pub(crate) async fn record(
         let [high, low] = parts.status.as_u16().to_be_bytes();
         Recording { head: vec![UNRECORDED, high, low], body: Bytes::new() }
     });
-    (Response::from_parts(parts, body), Some(recording))
+    Ending::Keep(Response::from_parts(parts, body), recording)
 }
 
 /// Reads a whole body. If it fails, has trailers or passes `limit`, returns a body that does the same.
@@ -93,7 +94,8 @@ fn is_stored(name: &HeaderName, headers: &HeaderMap) -> bool {
     !matches!(*name, header::SET_COOKIE | header::DATE) && !is_hop_by_hop(name, headers)
 }
 
-pub(crate) fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
+/// Whether the header `name` is for one connection only, and so is neither stored nor forwarded.
+pub fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
     let listed = headers.get_all(header::CONNECTION).iter();
     let mut listed = listed.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     matches!(
@@ -112,16 +114,25 @@ pub(crate) fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
 
 /// The response that `payload` holds, marked as a replay.
 pub(crate) fn replay(id: Id, payload: Bytes) -> Result<Response, Error> {
-    if let [UNRECORDED, high, low] = payload[..] {
-        let outcome = format!("status {}", u16::from_be_bytes([high, low]));
-        return Err(Error::NotReplayable { id, outcome });
+    match decode(payload).ok_or(Error::RecordUnreadable(id))? {
+        (status, None) => {
+            Err(Error::NotReplayable { id, outcome: format!("status {}", status.as_u16()) })
+        }
+        (status, Some((headers, body))) => {
+            let mut response = Response::new(Body::from(body));
+            (*response.status_mut(), *response.headers_mut()) = (status, headers);
+            Ok(response)
+        }
     }
-    decode(payload).ok_or(Error::RecordUnreadable(id))
 }
 
-fn decode(mut payload: Bytes) -> Option<Response> {
-    payload.try_get_u8().ok().filter(|kind| *kind == RECORDED)?;
+/// The status, and the headers and body if they were kept.
+pub(crate) fn decode(mut payload: Bytes) -> Option<(StatusCode, Option<(HeaderMap, Bytes)>)> {
+    let kind = payload.try_get_u8().ok()?;
     let status = StatusCode::from_u16(payload.try_get_u16().ok()?).ok()?;
+    if kind != RECORDED {
+        return (kind == UNRECORDED && payload.is_empty()).then_some((status, None));
+    }
     let count = payload.try_get_u16().ok()?;
     // Room for the mark, and for the length that axum adds.
     let mut headers = HeaderMap::with_capacity(usize::from(count.min(64)) + 2);
@@ -141,11 +152,7 @@ fn decode(mut payload: Bytes) -> Option<Response> {
             .ok()?;
     }
     headers.try_insert(REPLAYED, HeaderValue::from_static("true")).ok()?;
-
-    let mut response = Response::new(Body::from(payload));
-    *response.status_mut() = status;
-    *response.headers_mut() = headers;
-    Some(response)
+    Some((status, Some((headers, payload))))
 }
 
 #[cfg(test)]
@@ -169,10 +176,9 @@ mod tests {
             let builder = Response::builder().status(status);
             let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value.as_bytes()));
             let response = builder.body(Body::from(body.clone())).unwrap();
-            let (first, recording) = record(response, Some(1000)).now_or_never().unwrap();
-            let recording = recording.unwrap();
+            let Some(Ending::Keep(first, recording)) = record(response, Some(1000)).now_or_never() else { panic!() };
 
-            let mut again = decode(recording.parts().concat().into()).unwrap();
+            let mut again = replay(Id::from_bytes([0; 16]), recording.parts().concat().into()).unwrap();
             again.headers_mut().remove(REPLAYED).unwrap();
             prop_assert_eq!((again.status(), again.headers()), (first.status(), first.headers()));
             prop_assert_eq!(again.collect().now_or_never().unwrap().unwrap().to_bytes(), body);

@@ -14,9 +14,9 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
-use super::{Entry, Store, StoreError, Write};
+use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::connect::{StoreUrl, invalid};
-use crate::{Id, SetupError};
+use crate::{Id, SetupError, observe};
 
 const SHARDS: usize = 64;
 /// What a record costs besides its bytes.
@@ -143,6 +143,7 @@ fn sweep(records: &Weak<Records>) {
         let counted = records.used.load(SeqCst);
         records.cache.run_pending_tasks();
         records.used.fetch_add(records.cache.weighted_size().wrapping_sub(counted), SeqCst);
+        observe::memory(records.used.load(SeqCst));
         drop(records);
         std::thread::sleep(SWEEP_EVERY);
     }
@@ -201,6 +202,21 @@ impl Store for MemoryStore {
             value: Bytes::from_owner(held.value),
         });
         Ok(entry.filter(|entry| !entry.expires_in.is_zero()))
+    }
+
+    async fn scan(&self, _: Option<Bytes>) -> Result<Page, StoreError> {
+        let mut ids: Vec<Id> = self
+            .0
+            .claims
+            .iter()
+            .flat_map(|claims| Vec::from_iter(claims.lock().keys().copied()))
+            .collect();
+        ids.extend(self.0.cache.iter().map(|(id, _)| *id));
+        Ok(Page { ids, next: None })
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        Ok(vec![Finding::new("persistence", false, "records live in one process, and end with it")])
     }
 
     fn is_shared(&self) -> bool {

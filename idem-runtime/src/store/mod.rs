@@ -14,13 +14,19 @@ use crate::error::BoxError;
 pub mod conformance;
 #[cfg(feature = "moka")]
 mod memory;
-#[cfg(feature = "redis")]
+#[cfg(any(feature = "redis", feature = "sql"))]
 mod queue;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "sql")]
+pub(crate) mod sql;
+#[doc(hidden)]
+pub(crate) mod transaction;
 
 #[cfg(feature = "redis")]
 pub use self::redis::{RedisBuilder, RedisStore};
+#[cfg(feature = "sql")]
+pub use self::sql::SqlStore;
 #[cfg(feature = "moka")]
 pub use memory::MemoryStore;
 
@@ -46,6 +52,24 @@ pub trait Store: Send + Sync + 'static {
     fn is_shared(&self) -> bool {
         true
     }
+
+    /// Lists some ids, starting where the page that gave `after` ended. Only `idem list` needs it.
+    ///
+    /// Pages may repeat ids, and include expired ones.
+    fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {
+        drop(after);
+        std::future::ready(Err(StoreError::refused("this store cannot list its records")))
+    }
+
+    /// Says how fit the store is to keep the promise. Only `idem check` needs it.
+    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
+        std::future::ready(Ok(Vec::new()))
+    }
+
+    #[doc(hidden)]
+    fn transactions(&self) -> Option<&dyn transaction::Transactions> {
+        None
+    }
 }
 
 impl<S: Store> Store for Arc<S> {
@@ -62,6 +86,18 @@ impl<S: Store> Store for Arc<S> {
 
     fn is_shared(&self) -> bool {
         S::is_shared(self)
+    }
+
+    fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {
+        S::scan(self, after)
+    }
+
+    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
+        S::check(self)
+    }
+
+    fn transactions(&self) -> Option<&dyn transaction::Transactions> {
+        S::transactions(self)
     }
 }
 
@@ -106,6 +142,34 @@ pub struct Entry {
     pub value: Bytes,
     /// How long they have left, by the store's clock. Read in one atomic step with `value`.
     pub expires_in: Duration,
+}
+
+/// Part of a [`Store::scan`].
+#[derive(Clone, Debug)]
+pub struct Page {
+    /// The ids found. There may be none, even if more pages follow.
+    pub ids: Vec<Id>,
+    /// Where the next page starts, if there is one.
+    pub next: Option<Bytes>,
+}
+
+/// One result of a [`Store::check`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What was checked, such as `eviction`.
+    pub subject: &'static str,
+    /// If false, some single fault can make a body run twice.
+    pub is_safe: bool,
+    /// What was found and, if it is not safe, the fix.
+    pub detail: String,
+}
+
+impl Finding {
+    /// A finding with these fields.
+    pub fn new(subject: &'static str, is_safe: bool, detail: impl Into<String>) -> Self {
+        Self { subject, is_safe, detail: detail.into() }
+    }
 }
 
 /// A store's failure, and whether the call may have taken effect all the same.

@@ -21,9 +21,11 @@ macro_rules! cases {
             }
         )*
 
-        #[cfg(feature = "servers")]
         pub async fn check(store: impl Store + Clone) {
             idem_runtime::store::conformance::check(store.clone()).await;
+            Box::pin(crate::guards::locks(store.clone())).await;
+            Box::pin(crate::guards::tokens(store.clone())).await;
+            Box::pin(crate::functions::batches(store.clone())).await;
             $(Box::pin(cases::$case(store.clone())).await;)*
         }
     };

@@ -3,17 +3,24 @@
 mod contract;
 mod engine;
 mod formats;
+mod functions;
+mod guards;
 mod handlers;
+mod layer;
 mod memory;
+mod openapi;
 mod recording;
 mod requests;
 mod simulation;
+mod sql;
 mod urls;
 
 #[cfg(feature = "servers")]
 mod crashes;
 #[cfg(feature = "servers")]
 mod failover;
+#[cfg(feature = "servers")]
+mod ledger;
 #[cfg(feature = "servers")]
 mod redis;
 

@@ -203,3 +203,16 @@ async fn a_body_starts_only_once_a_replica_has_its_claim() {
     strict.post("/pay", "k").await.refused(503, "store_unavailable");
     assert_eq!((app.runs(), strict.runs()), (2, 1));
 }
+
+#[tokio::test]
+async fn a_batch_takes_two_round_trips() {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    let redis = Redis::start("").await;
+    let (relay, sends) = (Relay::to(redis.port), std::sync::Arc::new(AtomicUsize::new(0)));
+    let idem = Idempotency::connect(&format!("redis://127.0.0.1:{}", relay.port)).await.unwrap();
+    let counter = sends.clone();
+    relay.rule(move |_| (counter.fetch_add(1, SeqCst), Cut::None).1);
+    let all = async |new: Vec<u8>| new.into_iter().map(Ok::<_, idem_runtime::Error>).collect();
+    assert!(idem.operation("batch").batch(0..100, |n| *n, all).await.iter().all(Result::is_ok));
+    assert_eq!(sends.load(SeqCst), 2);
+}

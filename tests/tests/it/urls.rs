@@ -25,6 +25,13 @@ async fn a_bad_url_names_its_fault_and_never_its_password() {
         ("redis://:hunter2@HOST?eviction=yes", "`refuse` or `accept`"),
         ("redis+sentinel://:hunter2@HOST", "name the primary"),
         ("redis://:hunter2@HOST", "check its address"),
+        ("postgres://u:hunter2@HOST/db", "check its address"),
+        ("mysql://u:hunter2@HOST/db", "check its address"),
+        ("postgres://u:1/hunter2@HOST/db", "percent-encode"),
+        ("postgres://HOST?hunter2@HOST/db", "%3F"),
+        ("mysql://u:hunter2@HOST/db?connections=0", "above zero"),
+        ("sqlite://:memory:", "name a file"),
+        ("sqlite:///no/such/folder/idem.db", "unable to open"),
         ("redis+cluster://:hunter2@HOST,HOST", "check its address"),
         ("redis+sentinel://:hunter2@HOST/shop?sentinel_password=hunter2", "check its address"),
     ] {

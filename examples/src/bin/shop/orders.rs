@@ -1,86 +1,155 @@
-//! Orders, payments and refunds.
+//! Making orders one at a time, in bulk or from a form; and paying, shipping and refunding them.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use idem_runtime::idempotent;
+use axum::response::Html;
+use axum::{Form, Json};
+use idem_runtime::{Attempt, Moved, Outcome, idempotent};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
+use serde_json::{Value, json};
+use sqlx::{AnyConnection, AnyExecutor};
 
+use crate::Shop;
 use crate::auth::User;
+use crate::data::{self, COMPLETED, Failure, ORDERS, PAID, PENDING, REFUNDED, SHIPPED, Status};
 
-pub type Orders = Arc<Mutex<Vec<Order>>>;
-type Answer = Result<Json<Order>, (StatusCode, &'static str)>;
-
-#[derive(Clone, Serialize)]
-pub struct Order {
-    id: usize,
-    #[serde(skip)]
-    user: i64,
-    sku: String,
-    quantity: u16,
-    status: &'static str,
+#[derive(Deserialize, Serialize)]
+pub struct NewOrder {
+    pub sku: String,
+    pub quantity: u16,
 }
 
-#[derive(Deserialize)]
-pub struct NewOrder {
-    sku: String,
-    quantity: u16,
+pub async fn insert(
+    database: impl AnyExecutor<'_>,
+    user: &User,
+    new: &NewOrder,
+    status: Status,
+) -> Result<String, Failure> {
+    let id = format!("{:016x}", rand::random::<u64>());
+    let insert = sqlx::query("INSERT INTO orders VALUES ($1, $2, $3, $4, $5)");
+    insert
+        .bind(&id)
+        .bind(user.id)
+        .bind(&new.sku)
+        .bind(i64::from(new.quantity))
+        .bind(status)
+        .execute(database)
+        .await?;
+    Ok(id)
 }
 
 #[idempotent(key = header("X-Idempotency-Key"), ttl = "30m", scope = user.id)]
 pub async fn create(
-    State(orders): State<Orders>,
+    State(shop): State<Shop>,
     user: User,
     Json(new): Json<NewOrder>,
-) -> (StatusCode, Json<Order>) {
-    let mut orders = orders.lock().await;
-    let order = Order {
-        id: orders.len() + 1,
-        user: user.id,
-        sku: new.sku,
-        quantity: new.quantity,
-        status: "pending",
+) -> Result<(StatusCode, Json<Value>), Failure> {
+    let id = insert(&shop.pool, &user, &new, PENDING).await?;
+    Ok((StatusCode::CREATED, Json(json!({ "id": id, "sku": new.sku, "quantity": new.quantity }))))
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Line {
+    reference: String,
+    #[serde(flatten)]
+    order: NewOrder,
+}
+
+/// Each line has its own key, so a client can send a whole file again after adding to it.
+pub async fn bulk(
+    State(shop): State<Shop>,
+    user: User,
+    Json(lines): Json<Vec<Line>>,
+) -> Json<Vec<Value>> {
+    let insert_all = async |new: Vec<Line>| {
+        futures_util::future::join_all(
+            new.iter().map(|line| insert(&shop.pool, &user, &line.order, PENDING)),
+        )
+        .await
     };
-    orders.push(order.clone());
-    (StatusCode::CREATED, Json(order))
+    let operation = shop.idem.operation("bulk order").scope(&user.id);
+    let outcomes = operation.batch(lines, |line| line.reference.clone(), insert_all).await;
+    let describe = |outcome| match outcome {
+        Ok(Outcome::Ran(id)) => json!({ "id": id, "new": true }),
+        Ok(Outcome::Replayed(id)) => json!({ "id": id, "new": false }),
+        Err(Failure::Idem(refusal)) => json!({ "error": refusal.code() }),
+        Err(_) => json!({ "error": "failed" }),
+    };
+    Json(outcomes.into_iter().map(describe).collect())
 }
 
-pub async fn show(State(orders): State<Orders>, user: User, Path(id): Path<usize>) -> Answer {
-    Ok(Json(find(&mut orders.lock().await, &user, id)?.clone()))
+/// A browser cannot make a key, so the form carries a token.
+pub async fn form(State(shop): State<Shop>, user: User) -> Result<Html<String>, Failure> {
+    let token = shop.idem.issue_token(&user.id, std::time::Duration::from_secs(900)).await?;
+    Ok(Html(format!(
+        "<form method=post><input type=hidden name=token value='{token}'>\
+         <input name=sku value=tea><input name=quantity value=1><button>Order</button></form>"
+    )))
 }
 
-#[idempotent(key = header("X-Idempotency-Key"), ttl = "30m", scope = user.id)]
-pub async fn pay(State(orders): State<Orders>, user: User, Path(id): Path<usize>) -> Answer {
-    let paid = advance(&orders, &user, id, "pending", "paid").await?;
-    // Stands for the call to a payment provider.
-    tokio::time::sleep(Duration::from_millis(200)).await;
-    Ok(paid)
+#[derive(Deserialize)]
+pub struct Submitted {
+    token: String,
+    sku: String,
+    quantity: u16,
 }
 
-#[idempotent(key = header("X-Idempotency-Key"), ttl = "30m", scope = user.id)]
-pub async fn refund(State(orders): State<Orders>, user: User, Path(id): Path<usize>) -> Answer {
-    advance(&orders, &user, id, "paid", "refunded").await
+#[idempotent(key = token(form.token), scope = user.id)]
+pub async fn submit(
+    State(shop): State<Shop>,
+    user: User,
+    Form(form): Form<Submitted>,
+) -> Result<String, Failure> {
+    insert(&shop.pool, &user, &NewOrder { sku: form.sku, quantity: form.quantity }, PENDING).await
 }
 
-async fn advance(orders: &Orders, user: &User, id: usize, from: &str, to: &'static str) -> Answer {
-    let mut orders = orders.lock().await;
-    let order = find(&mut orders, user, id)?;
-    if order.status != from {
-        return Err((StatusCode::CONFLICT, "the order's status does not allow that\n"));
+async fn status(database: impl AnyExecutor<'_>, user: &User, id: &str) -> Result<String, Failure> {
+    let select = sqlx::query_scalar("SELECT status FROM orders WHERE id = $1 AND buyer = $2");
+    Ok(select.bind(id).bind(user.id).fetch_one(database).await?)
+}
+
+pub async fn show(
+    State(shop): State<Shop>,
+    user: User,
+    Path(id): Path<String>,
+) -> Result<Json<Value>, Failure> {
+    Ok(Json(json!({ "id": id, "status": status(&shop.pool, &user, &id).await? })))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Pay,
+    Refund,
+    Ship,
+    Complete,
+}
+
+/// The key stops one request from acting twice, and the state machine stops two from clashing.
+#[idempotent(key = header("X-Idempotency-Key"), scope = user.id, transaction = tx, store = shop.ledger)]
+pub async fn act(
+    tx: &mut AnyConnection,
+    State(shop): State<Shop>,
+    user: User,
+    Path((id, action)): Path<(String, Action)>,
+    attempt: Attempt,
+) -> Result<Json<Value>, Failure> {
+    status(&mut *tx, &user, &id).await?;
+    let to = match action {
+        Action::Pay => PAID,
+        Action::Refund => REFUNDED,
+        Action::Ship => SHIPPED,
+        Action::Complete => COMPLETED,
+    };
+    advance(tx, &id, to).await?;
+    Ok(Json(json!({ "id": id, "status": to.0, "receipt": attempt.derive_key("receipt") })))
+}
+
+pub async fn advance(tx: &mut AnyConnection, id: &str, to: Status) -> Result<(), Failure> {
+    match ORDERS.row::<sqlx::Any, _>(id.to_owned()).move_to("status", to, tx).await? {
+        Moved::Applied => data::log(tx, id, to.0).await,
+        Moved::Already => Ok(()),
+        Moved::Illegal => Err(Failure::Conflict("the order's status does not allow that\n")),
+        Moved::Missing => Err(Failure::NotFound),
     }
-    order.status = to;
-    Ok(Json(order.clone()))
-}
-
-fn find<'o>(
-    orders: &'o mut [Order],
-    user: &User,
-    id: usize,
-) -> Result<&'o mut Order, (StatusCode, &'static str)> {
-    let order = orders.get_mut(id.wrapping_sub(1)).filter(|order| order.user == user.id);
-    order.ok_or((StatusCode::NOT_FOUND, "no such order\n"))
 }

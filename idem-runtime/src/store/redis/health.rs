@@ -1,7 +1,5 @@
 //! What a server's `INFO` says about its fitness to keep records.
 
-use super::Settings;
-
 pub(super) struct Info(pub(super) String);
 
 impl Info {
@@ -31,9 +29,9 @@ impl Info {
     }
 
     /// Why an absent key does not prove that no body ran, with the fix.
-    pub(super) fn evicts(&self, settings: &Settings) -> Option<String> {
+    pub(super) fn evicts(&self, accepted: bool) -> Option<String> {
         let policy = self.get("maxmemory_policy").filter(|policy| *policy != "noeviction")?;
-        (self.get("maxmemory") != Some("0") && !settings.accept_eviction).then(|| {
+        (self.get("maxmemory") != Some("0") && !accepted).then(|| {
             format!(
                 "this server may evict records (maxmemory-policy {}), and an evicted key would run again; \
                  set maxmemory-policy to noeviction, or take the risk with `eviction=accept`",
@@ -42,7 +40,11 @@ impl Info {
         })
     }
 
-    pub(super) fn is_replica(&self) -> bool {
+    pub(super) fn has_append_only_file(&self) -> bool {
+        self.get("aof_enabled") == Some("1")
+    }
+
+    fn is_replica(&self) -> bool {
         self.get("role").is_some_and(|role| role != "master")
     }
 

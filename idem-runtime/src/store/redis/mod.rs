@@ -5,6 +5,7 @@
 
 mod batch;
 mod health;
+mod inspect;
 mod node;
 mod topology;
 mod url;
@@ -18,7 +19,7 @@ use redis::Client;
 
 use self::node::{Command, Fault, Reply};
 use self::topology::{Source, Topology};
-use super::{Entry, Store, StoreError, Write};
+use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::{Id, SetupError};
 
 /// How long connecting, or the reply to one batch, may take before the connection is rebuilt.
@@ -136,6 +137,14 @@ impl Store for RedisStore {
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
         let Reply { found, expires_in, .. } = self.call(id, Command::Read).await?;
         Ok(found.map(|value| Entry { value, expires_in }))
+    }
+
+    async fn scan(&self, after: Option<Bytes>) -> Result<Page, StoreError> {
+        self.page(after).await.map_err(StoreError::refused)
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.findings().await.map_err(StoreError::refused)
     }
 }
 

@@ -186,7 +186,7 @@ impl Link {
 
     fn learn(&mut self, info: &Info, settings: &Settings) {
         self.informed = Instant::now();
-        self.evicts = info.evicts(settings);
+        self.evicts = info.evicts(settings.accept_eviction);
         let since = self.unreplicated_since.unwrap_or(self.informed);
         self.unreplicated_since = (!info.has_online_replica()).then_some(since);
     }

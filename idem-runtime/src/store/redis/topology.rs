@@ -93,6 +93,10 @@ impl Topology {
         Arc::clone(&layout.nodes[index.copied().unwrap_or(0)])
     }
 
+    pub(super) fn primaries(&self) -> Vec<ConnectionInfo> {
+        self.layout.read().nodes.iter().map(|node| node.info.clone()).collect()
+    }
+
     /// The node that a `MOVED` or `ASK` from `from` points to.
     pub(super) fn redirected(&self, from: &Node, error: &RedisError) -> Option<Arc<Node>> {
         let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;

@@ -43,8 +43,19 @@ async fn linted(#[expect(unused_variables)] unused: String) {
     u8::try_from(u64::from(std::process::id()) as u16);
 }
 
+#[idempotent(key = token(header("Token")), scope = id, lock = id, accept_after = "2s", transaction = tx)]
+async fn guarded(tx: &mut sqlx::PgConnection, Path(id): Path<u8>) -> Result<(), StatusCode> {
+    sqlx::Connection::ping(tx).await.map_err(|_| StatusCode::BAD_GATEWAY)
+}
+
+#[idem_runtime::idempotent_fn(key = id, on_error = retry)]
+async fn function((id, _): (u8, u8), note: &str) -> Result<usize, idem_runtime::Error> {
+    Ok(note.len())
+}
+
 fn main() {
-    let handlers = post(short).put(empty).patch(all).delete(linted);
+    drop(function((1, 2), ""));
+    let handlers = post(short).put(empty).patch(all).delete(linted).get(guarded);
     let router: Router = Router::new().route("/{id}", handlers).with_state(Idempotency::memory());
     assert!(router.has_routes());
 }

@@ -1,0 +1,271 @@
+//! What every front end shares: an attribute's options, and the way from them to a running body.
+
+use std::any::{Any, TypeId};
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
+use tracing::Span;
+use tracing::field::display;
+
+use crate::engine::{Begun, Call, Claim, Kind, Policy, Request};
+use crate::identity::{ANY, Digest, Hasher, Scope, Value};
+use crate::store::transaction::Transaction;
+use crate::{Attempt, Error, Id, Idempotency};
+
+/// An expression's value, which may have failed to serialize.
+pub type Evaluated = Result<Value<'static>, Error>;
+
+/// An attribute's options, with their expressions evaluated.
+#[derive(Debug)]
+pub struct Options {
+    pub key: Key,
+    pub is_token: bool,
+    pub scope: Result<Scope, Error>,
+    pub fingerprint: Fingerprint,
+    pub lock: Option<Evaluated>,
+    pub optional: bool,
+    pub name: Option<&'static str>,
+    pub store: Option<Idempotency>,
+    pub transaction: Option<TypeId>,
+    pub policy: Policy,
+}
+
+#[derive(Debug)]
+pub enum Key {
+    /// The header's name, as the application spells it.
+    Header(Cow<'static, str>),
+    Value(Evaluated),
+}
+
+#[derive(Debug)]
+pub enum Fingerprint {
+    Request,
+    None,
+    Value(Evaluated),
+}
+
+/// What only the front end knows of a call.
+pub(crate) trait Source {
+    fn header(&self, _name: &str) -> Result<Value<'_>, Error> {
+        Ok(Value::string(""))
+    }
+
+    fn credentials(&self, _id: Id) -> Digest {
+        ANY
+    }
+
+    fn fingerprint(&self, _json_depth: usize) -> Result<Digest, Error> {
+        Ok(ANY)
+    }
+}
+
+/// A function's call, which has only its options.
+impl Source for () {}
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost each first request an allocation")]
+pub(crate) enum Admission<'a> {
+    Run(Grant<'a>),
+    Replay(Id, Bytes),
+}
+
+/// Leave to run a body, and whatever the body may be given.
+pub struct Grant<'a> {
+    pub(crate) idem: &'a Idempotency,
+    /// `None` if the call has no key, and needs none.
+    pub(crate) claim: Option<Claim<'a>>,
+    pub(crate) key: Value<'a>,
+    pub(crate) policy: Policy,
+    pub(crate) fence: Option<u64>,
+}
+
+impl Options {
+    pub(crate) fn new(key: Key) -> Self {
+        Self {
+            key,
+            is_token: false,
+            scope: Ok(Scope::Global),
+            fingerprint: Fingerprint::None,
+            lock: None,
+            optional: false,
+            name: None,
+            store: None,
+            transaction: None,
+            policy: Policy::DEFAULT,
+        }
+    }
+
+    /// Claims the call's key and takes its lock, or finds its result.
+    pub(crate) async fn admit<'a>(
+        &'a self,
+        idem: &'a Idempotency,
+        operation: &str,
+        source: &'a (impl Source + Sync),
+        span: &Span,
+    ) -> Result<Admission<'a>, Error> {
+        let engine = &idem.0.engine;
+        let lock = self.lock.as_ref().map(|resource| resource.as_ref().map(Id::of_lock));
+        let lock = lock.transpose().map_err(Error::clone)?;
+        let (key, call) = self.identify(operation, source, engine.limits.json_depth)?;
+        let mut grant = Grant { idem, claim: None, key, policy: self.policy, fence: None };
+        let Some(call) = call else { return Ok(Admission::Run(grant)) };
+
+        span.record("id", display(call.id));
+        let claim = match engine.begin(&call).await? {
+            Begun::Replay(payload) => return Ok(Admission::Replay(call.id, payload)),
+            Begun::Run(claim) => grant.claim.insert(claim),
+        };
+        if let Some(lock) = lock {
+            grant.fence = Some(Box::pin(claim.lock(lock)).await?);
+        }
+        Ok(Admission::Run(grant))
+    }
+
+    /// The call's key and identity. It has none if it has no key and needs no claim.
+    pub(crate) fn identify<'a, 'o>(
+        &'a self,
+        operation: &'o str,
+        source: &'a impl Source,
+        json_depth: usize,
+    ) -> Result<(Value<'a>, Option<Call<'o>>), Error> {
+        let mut key = match &self.key {
+            Key::Header(name) => source.header(name)?,
+            Key::Value(value) => value.as_ref().map_err(Error::clone)?.borrowed(),
+        };
+        let (mut policy, mut kind) =
+            (self.policy, if self.is_token { Kind::Token } else { Kind::Key });
+        if key.is_blank() {
+            if !self.optional {
+                return Err(self.key.missing());
+            }
+            if self.lock.is_none() && self.transaction.is_none() {
+                return Ok((key, None));
+            }
+            // A lock or a transaction hangs on a claim, so the call gets a key that no retry has.
+            (key, kind, policy.ttl) = (Value::random(), Kind::Key, Duration::from_millis(1));
+        }
+
+        let scope = self.scope.as_ref().map_err(Error::clone)?;
+        let id = if kind == Kind::Token {
+            Id::of_token(scope, &key)
+        } else {
+            Id::new(operation, scope, &key)
+        };
+        let caller = match scope {
+            Scope::Global => ANY,
+            Scope::Value(value) if !value.is_blank() => ANY,
+            // A blank value, such as a guest's `None`, names no one caller.
+            Scope::Value(_) | Scope::Credentials => source.credentials(id),
+        };
+        let mut fingerprint = match &self.fingerprint {
+            Fingerprint::Request => source.fingerprint(json_depth)?,
+            Fingerprint::None => ANY,
+            Fingerprint::Value(value) => value.as_ref().map_err(Error::clone)?.digest(),
+        };
+        // A token is issued for any operation, and then belongs to the first that uses it.
+        if kind == Kind::Token {
+            fingerprint = Hasher::default().field(operation).field(fingerprint).finish();
+        }
+        let (request, transaction) = (Request { caller, fingerprint }, self.transaction);
+        Ok((key, Some(Call { id, kind, request, operation, policy, transaction })))
+    }
+}
+
+impl Key {
+    pub const fn header(name: &'static str) -> Self {
+        Self::Header(Cow::Borrowed(name))
+    }
+
+    pub(crate) fn missing(&self) -> Error {
+        let place = match self {
+            Self::Header(name) => format!("the {name} header"),
+            Self::Value(_) => "the field that this operation takes it from".to_owned(),
+        };
+        Error::KeyMissing { place }
+    }
+}
+
+impl Grant<'_> {
+    pub fn attempt(&self) -> Attempt {
+        Attempt::new(self)
+    }
+
+    /// Whether the attempt before this one ended without a result.
+    pub fn follows_crash(&self) -> bool {
+        self.claim.as_ref().is_some_and(Claim::follows_crash)
+    }
+
+    /// The transaction's connection. The engine has checked its type, and nothing else holds it.
+    pub fn connection<C: Any>(&self) -> Option<OwnedMappedMutexGuard<Box<dyn Transaction>, C>> {
+        let transaction = self.claim.as_ref()?.transaction()?.clone().try_lock_owned().ok()?;
+        OwnedMutexGuard::try_map(transaction, |transaction| {
+            transaction.connection()?.downcast_mut()
+        })
+        .ok()
+    }
+
+    /// Runs the body, within its time limit if it has a claim.
+    pub(crate) async fn run<T>(&mut self, body: impl Future<Output = T> + Unpin) -> Option<T> {
+        match &mut self.claim {
+            Some(claim) => claim.run(body).await,
+            None => Some(body.await),
+        }
+    }
+
+    /// Ends the claim as the body's ending demands.
+    pub(crate) async fn conclude<T>(
+        &mut self,
+        ending: Ending<T, impl Payload>,
+    ) -> Result<T, Error> {
+        let Some(claim) = &mut self.claim else {
+            return match ending {
+                Ending::Keep(answer, _) | Ending::Free(answer) => Ok(answer),
+                _ => Err(Error::OutcomeUnknown(Id::from_bytes(ANY))),
+            };
+        };
+        ending.conclude(claim).await
+    }
+
+    /// The name of the outcome of a call that ran.
+    pub(crate) fn outcome(&self) -> &'static str {
+        if self.claim.is_some() { "ran" } else { "unprotected" }
+    }
+}
+
+/// How a body ended.
+pub(crate) enum Ending<T, P> {
+    /// With an answer to record.
+    Keep(T, P),
+    /// With a failure that frees the key.
+    Free(T),
+    /// `recover` could not tell what happened.
+    StillUnknown,
+    /// It panicked, or passed its time limit.
+    Interrupted,
+}
+
+impl<T, P: Payload> Ending<T, P> {
+    pub(crate) async fn conclude(self, claim: &mut Claim<'_>) -> Result<T, Error> {
+        match self {
+            Self::Keep(answer, payload) => claim.finish(&payload.parts()).await.map(|()| answer),
+            Self::Free(answer) => {
+                claim.free().await;
+                Ok(answer)
+            }
+            Self::StillUnknown => Err(Box::pin(claim.still_unknown()).await),
+            Self::Interrupted => Err(Box::pin(claim.crash()).await),
+        }
+    }
+}
+
+/// What a front end records of an answer.
+pub(crate) trait Payload {
+    fn parts(&self) -> [&[u8]; 2];
+}
+
+impl std::fmt::Debug for Grant<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Grant").finish_non_exhaustive()
+    }
+}

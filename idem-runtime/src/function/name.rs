@@ -1,0 +1,64 @@
+//! A function's operation: its full path, `Self` type included.
+
+use std::borrow::Cow;
+
+/// Takes the type name of a closure in the function.
+///
+/// The function's own generic arguments are dropped, so that calling it with a `&str` or a `String`
+/// is one operation. So are lifetimes, which compilers print differently.
+pub(super) fn of_function(closure: &'static str) -> Cow<'static, str> {
+    let mut name = closure.trim_end_matches("::{{closure}}");
+    if name.ends_with('>') {
+        let mut depth = 0;
+        let opens = name.char_indices().rfind(|&(at, bracket)| {
+            match bracket {
+                '>' if !name[..at].ends_with('-') => depth += 1,
+                '<' => depth -= 1,
+                _ => {}
+            }
+            depth == 0
+        });
+        name = opens.map_or(name, |(at, _)| &name[..at]);
+    }
+    if !name.contains('\'') {
+        return name.into();
+    }
+    ["'_, ", "<'_>", "'_ "]
+        .iter()
+        .fold(name.to_owned(), |name, lifetime| name.replace(lifetime, ""))
+        .into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Records depend on these names, and the compiler does not promise the text they come from.
+    #[test]
+    fn names_are_pinned() {
+        macro_rules! name {
+            () => {
+                of_function(std::any::type_name_of_val(&|| ())).replace(module_path!(), "m")
+            };
+        }
+        struct Repo<'a, T>(#[expect(dead_code)] &'a T);
+        trait Consumer {
+            fn provided(&self) -> String {
+                name!()
+            }
+        }
+        impl<T> Consumer for Repo<'_, T> {}
+        impl<T> Repo<'_, T> {
+            fn save(_: impl Sized) -> String {
+                name!()
+            }
+        }
+        let repo = "m::names_are_pinned::Repo<u8>";
+        assert_eq!(name!(), "m::names_are_pinned");
+        assert_eq!(Repo::<u8>::save(u8::from as fn(bool) -> u8), format!("{repo}::save"));
+        assert_eq!(
+            Repo(&0_u8).provided(),
+            format!("<{repo} as m::names_are_pinned::Consumer>::provided")
+        );
+    }
+}

@@ -1,0 +1,279 @@
+//! The tower layer that protects whole routers.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::RequestExt;
+use axum::extract::Request;
+use axum::http::{HeaderName, request::Parts};
+use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+use tower_service::Service;
+use tracing::Instrument;
+
+use super::handler::{Answer, Visit, limit};
+use super::head::Head;
+use super::unit::Unit;
+use super::{extract, recording};
+use crate::engine::Policy;
+use crate::front::{Ending, Fingerprint, Key, Options, Source};
+use crate::identity::{Scope, Value};
+use crate::limits::positive;
+use crate::{Error, Idempotency, ambient};
+
+type ScopeOf = Arc<dyn Fn(&Parts) -> Result<Scope, Error> + Send + Sync>;
+type Predicate = Arc<dyn Fn(&Response) -> bool + Send + Sync>;
+
+/// Whose keys a request's key is among. A layer replays before any extractor runs, so it must be told.
+#[derive(Clone)]
+pub struct Callers(ScopeOf);
+
+impl Callers {
+    /// Each value that `scope` gives has its own keys. A `None` is bound to its credentials.
+    pub fn by<T: Serialize>(scope: impl Fn(&Parts) -> T + Send + Sync + 'static) -> Self {
+        Self(Arc::new(move |parts| Value::of(&scope(parts)).map(Scope::Value)))
+    }
+
+    /// Each key is bound to the `Authorization`, `Cookie` and `X-API-Key` of its first request.
+    pub fn credentials() -> Self {
+        Self(Arc::new(|_| Ok(Scope::Credentials)))
+    }
+
+    /// Anyone with the key gets its answer.
+    pub fn global() -> Self {
+        Self(Arc::new(|_| Ok(Scope::Global)))
+    }
+}
+
+/// Protects every request whose method is not safe. See [`Idempotency::protect`].
+#[derive(Clone)]
+#[must_use]
+pub struct ProtectLayer {
+    idem: Idempotency,
+    callers: Callers,
+    header: HeaderName,
+    optional: bool,
+    policy: Policy,
+    retry_if: Predicate,
+    unknown_if: Predicate,
+}
+
+impl Idempotency {
+    /// A layer that gives every POST, PUT, PATCH and DELETE the contract of `#[idempotent]`.
+    ///
+    /// Put it inside authentication: it replays without running anything inside it.
+    ///
+    /// ```
+    /// # use axum::{Router, routing::post};
+    /// # use idem_runtime::{Idempotency, http::Callers};
+    /// # #[derive(Clone)] struct User { id: u64 }
+    /// let callers = Callers::by(|request| request.extensions.get::<User>().map(|user| user.id));
+    /// let app: Router = Router::new()
+    ///     .route("/orders", post(async || "created"))
+    ///     .route_layer(Idempotency::memory().protect(callers));
+    /// ```
+    pub fn protect(&self, callers: Callers) -> ProtectLayer {
+        let never: Predicate = Arc::new(|_| false);
+        ProtectLayer {
+            idem: self.clone(),
+            callers,
+            header: HeaderName::from_static("idempotency-key"),
+            optional: false,
+            policy: Policy::DEFAULT,
+            retry_if: Arc::clone(&never),
+            unknown_if: never,
+        }
+    }
+}
+
+impl ProtectLayer {
+    /// Reads the key from `header` rather than `Idempotency-Key`.
+    pub fn header(self, header: HeaderName) -> Self {
+        Self { header, ..self }
+    }
+
+    /// Passes a request with no key through, unprotected and unbuffered.
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    /// How long a result is kept; 24 hours by default.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { policy: Policy { ttl: positive(ttl), ..self.policy }, ..self }
+    }
+
+    /// How long a duplicate waits for the running original; 10 seconds by default.
+    pub fn wait(self, wait: Duration) -> Self {
+        Self { policy: Policy { wait: wait.min(crate::limits::CENTURY), ..self.policy }, ..self }
+    }
+
+    /// Frees the key after a response of 400 or above that `predicate` accepts.
+    pub fn retry_if(self, predicate: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
+        Self { retry_if: Arc::new(predicate), ..self }
+    }
+
+    /// Answers `outcome_unknown`, now and to retries, in place of a response that `predicate` accepts.
+    pub fn unknown_if(self, predicate: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
+        Self { unknown_if: Arc::new(predicate), ..self }
+    }
+
+    async fn serve<S: Inner>(&self, mut inner: S, request: Request) -> Response {
+        let (mut parts, body) = request.into_parts();
+        let mut head = Head::new(&parts, |name| name == self.header);
+        head.is_layer = true;
+        let options = Options {
+            scope: (self.callers.0)(&parts),
+            fingerprint: Fingerprint::Request,
+            store: Some(self.idem.clone()),
+            policy: self.policy,
+            ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
+        };
+        let handover = Handover::default();
+        parts.extensions.insert(handover.clone()).inspect(|outer| outer.take());
+        let mut request = Request::from_parts(parts, body);
+        if head.header(self.header.as_str()).is_ok_and(|key| key.is_blank()) {
+            if self.optional {
+                return inner.respond(request).await;
+            }
+        } else {
+            request = request.with_limited_body();
+            if let Err(rejection) = extract::buffer_in_place(&mut request, &mut head).await {
+                return rejection;
+            }
+        }
+
+        let (visit, mut grant) = (Visit::new(&head, &options, None), None);
+        let grant = match visit.admit(&mut grant).await {
+            Ok(grant) => grant,
+            Err(response) => return response,
+        };
+        let limit = limit(grant);
+        let mut response =
+            pin!(async { inner.respond(request).await }.instrument(visit.span.clone()));
+        let mut early = None;
+        let work = async {
+            early = poll_fn(|cx| match response.as_mut().poll(cx) {
+                Poll::Pending if !handover.is_taken() => Poll::Pending,
+                Poll::Pending => Poll::Ready(None),
+                Poll::Ready(response) => Poll::Ready(Some(response)),
+            })
+            .await;
+            let response = early.take_if(|_| !handover.is_taken())?;
+            if (self.unknown_if)(&response) {
+                return Some(Ending::Interrupted);
+            }
+            let frees = visit.frees(&response, false, &*self.retry_if);
+            Some(recording::record(response, limit.filter(|_| !frees)).await)
+        };
+        let ending = grant.run(pin!(AssertUnwindSafe(work).catch_unwind())).await;
+        let ending = match ending.map(Result::transpose) {
+            Some(None) => {
+                grant.claim.take().into_iter().for_each(|claim| claim.abandon());
+                return if let Some(response) = early { response } else { response.await };
+            }
+            ending => ending.flatten(),
+        };
+        visit.conclude(grant, ending).await
+    }
+}
+
+/// How an `#[idempotent]` handler tells the layer that it protects itself.
+///
+/// No layer can know that before it calls the handler. So the layer claims under an id of its own,
+/// and withdraws when it hears this.
+#[derive(Clone, Default)]
+pub(super) struct Handover(Arc<AtomicBool>);
+
+impl Handover {
+    pub(super) fn take(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    fn is_taken(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl<S> tower_layer::Layer<S> for ProtectLayer {
+    type Service = Protect<S>;
+
+    fn layer(&self, inner: S) -> Protect<S> {
+        ambient::layered(&self.idem);
+        Protect { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+/// The service that [`ProtectLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct Protect<S> {
+    inner: S,
+    layer: Arc<ProtectLayer>,
+}
+
+trait Inner: Send + 'static {
+    fn respond(&mut self, request: Request) -> impl Future<Output = Response> + Send;
+}
+
+impl<S> Inner for S
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible, Future: Send> + Send + 'static,
+{
+    fn respond(&mut self, request: Request) -> impl Future<Output = Response> + Send {
+        self.call(request).map(IntoResponse::into_response)
+    }
+}
+
+impl<S> Service<Request> for Protect<S>
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+{
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        // The service that was polled ready is the one to call.
+        let (fresh, layer) = (self.inner.clone(), Arc::clone(&self.layer));
+        let mut inner = std::mem::replace(&mut self.inner, fresh);
+        if request.extensions().get::<Idempotency>().is_none() {
+            request.extensions_mut().insert(layer.idem.clone());
+        }
+        if request.method().is_safe() {
+            return Box::pin(async move { Ok(inner.respond(request).await) });
+        }
+        let unit =
+            Unit::new(
+                None,
+                |_| async move { Answer::<()>::new(layer.serve(inner, request).await) },
+            );
+        Box::pin(unit.map(|answer| Ok(answer.into_response())))
+    }
+}
+
+impl fmt::Debug for Callers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Callers").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ProtectLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProtectLayer").field("header", &self.header).finish_non_exhaustive()
+    }
+}

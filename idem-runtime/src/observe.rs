@@ -1,0 +1,52 @@
+//! Spans, and under the `metrics` feature, measurements. No label ever holds a key or a caller.
+
+#![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+
+use tracing::Span;
+use tracing::field::Empty;
+
+pub(crate) fn span(operation: &str) -> Span {
+    tracing::info_span!("idempotent", operation, id = Empty, outcome = Empty)
+}
+
+/// Notes how a call ended: `ran`, `replayed`, `unprotected`, or the code of its refusal.
+pub(crate) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
+    span.record("outcome", outcome);
+    #[cfg(feature = "metrics")]
+    metrics::counter!("idem_calls_total", "operation" => operation.to_owned(), "outcome" => outcome).increment(1);
+}
+
+pub(crate) fn adjust(gauge: &'static str, by: f64) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!(gauge).increment(by);
+}
+
+#[cfg(feature = "moka")]
+pub(crate) fn memory(bytes: u64) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!("idem_memory_bytes").set(bytes as f64);
+}
+
+pub(crate) struct StoreCall {
+    #[cfg(feature = "metrics")]
+    start: std::time::Instant,
+}
+
+impl StoreCall {
+    pub(crate) fn start() -> Self {
+        Self {
+            #[cfg(feature = "metrics")]
+            start: std::time::Instant::now(),
+        }
+    }
+
+    pub(crate) fn end(self, call: &'static str, is_ok: bool) {
+        #[cfg(feature = "metrics")]
+        {
+            metrics::histogram!("idem_store_seconds", "call" => call).record(self.start.elapsed());
+            if !is_ok {
+                metrics::counter!("idem_store_errors_total", "call" => call).increment(1);
+            }
+        }
+    }
+}

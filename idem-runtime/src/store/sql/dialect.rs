@@ -1,0 +1,218 @@
+//! The SQL that differs between databases. Every statement takes a list of rows, in one round trip.
+
+use crate::SetupError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Postgres,
+    MySql,
+    Sqlite,
+}
+
+impl Dialect {
+    /// The dialect of one of sqlx's `Database::NAME`s.
+    pub(crate) fn named(name: &str) -> Self {
+        match name {
+            "PostgreSQL" => Self::Postgres,
+            "MySQL" => Self::MySql,
+            _ => Self::Sqlite,
+        }
+    }
+
+    /// Milliseconds since 1970. Unlike Postgres's `now()`, it moves on within a transaction.
+    fn now(self) -> &'static str {
+        match self {
+            Self::Postgres => "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
+            Self::MySql => "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
+            Self::Sqlite => "CAST(unixepoch('subsec') * 1000 AS INTEGER)",
+        }
+    }
+
+    /// Rewrites each `?` as the database wants it.
+    pub(crate) fn number(self, sql: String) -> String {
+        if self != Self::Postgres {
+            return sql;
+        }
+        let mut pieces = sql.split('?');
+        let first = pieces.next().unwrap_or_default().to_owned();
+        pieces.zip(1..).fold(first, |sql, (piece, number)| sql + &format!("${number}") + piece)
+    }
+}
+
+/// The statements for one table.
+#[derive(Clone, Debug)]
+pub(super) struct Statements {
+    pub(super) dialect: Dialect,
+    pub(super) table: String,
+}
+
+impl Statements {
+    pub(super) fn new(dialect: Dialect, prefix: &str) -> Result<Self, SetupError> {
+        let is_plain = prefix.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+        if !is_plain
+            || prefix.len() > 40
+            || prefix.starts_with(|first: char| first.is_ascii_digit())
+        {
+            let fix =
+                "a table's `prefix` is up to 40 of a-z, 0-9 and _, and does not start with a digit";
+            return Err(SetupError::Url(fix.to_owned()));
+        }
+        Ok(Self { dialect, table: format!("{prefix}records") })
+    }
+
+    pub(super) fn schema(&self) -> String {
+        let schema = match self.dialect {
+            Dialect::Postgres => include_str!("../../../sql/postgres.sql"),
+            Dialect::MySql => include_str!("../../../sql/mysql.sql"),
+            Dialect::Sqlite => include_str!("../../../sql/sqlite.sql"),
+        };
+        schema.replace("idem_records", &self.table)
+    }
+
+    /// Takes id, value and lifetime for each row. Skips ids that have a row, expired or not.
+    pub(super) fn insert(&self, rows: usize) -> String {
+        let (table, values) =
+            (&self.table, list(&format!("(?, ?, {} + ?)", self.dialect.now()), rows, ", "));
+        match self.dialect {
+            Dialect::MySql => {
+                format!("INSERT IGNORE INTO {table} (id, value, expires_at) VALUES {values}")
+            }
+            _ => format!(
+                "INSERT INTO {table} (id, value, expires_at) VALUES {values} ON CONFLICT DO NOTHING"
+            ),
+        }
+    }
+
+    /// Takes id, value, lifetime and the value to replace, for each row.
+    pub(super) fn update(&self, rows: usize) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        if rows == 1 && self.dialect != Dialect::MySql {
+            // Planned far faster than the join. These two let a parameter be named by its number.
+            let set = format!("SET value = $2, expires_at = {now} + $3");
+            return format!(
+                "UPDATE {table} {set} WHERE id = $1 AND (value = $4 OR expires_at <= {now})"
+            );
+        }
+        let set = format!("SET value = w.column2, expires_at = {now} + w.column3");
+        let replaceable = format!("(r.value = w.column4 OR r.expires_at <= {now})");
+        match self.dialect {
+            Dialect::MySql => format!("UPDATE {} {set} WHERE {replaceable}", self.joined(rows, 4)),
+            _ => {
+                let values = list("(?, ?, ?, ?)", rows, ", ");
+                format!(
+                    "UPDATE {table} AS r {set} FROM (VALUES {values}) AS w WHERE r.id = w.column1 AND {replaceable}"
+                )
+            }
+        }
+    }
+
+    /// Takes ids. Gives the id, value and time left of each row, expired or not.
+    pub(super) fn select(&self, rows: usize) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        format!(
+            "SELECT id, value, expires_at - {now} FROM {table} WHERE id IN ({})",
+            list("?", rows, ", ")
+        )
+    }
+
+    /// Takes an id to start after. Gives a page of rows as `select` does, with no values.
+    pub(super) fn page(&self, only_expired: bool) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        let rest = if only_expired {
+            format!("AND expires_at <= {now} ORDER BY expires_at")
+        } else {
+            "ORDER BY id".into()
+        };
+        format!(
+            "SELECT id, id, expires_at FROM {table} WHERE id > ? {rest} LIMIT {}",
+            super::MAX_ROWS
+        )
+    }
+
+    /// Takes ids, and deletes those rows that have expired.
+    pub(super) fn purge(&self, rows: usize) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        match self.dialect {
+            Dialect::MySql => {
+                format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, 1))
+            }
+            _ => format!(
+                "DELETE FROM {table} WHERE id IN ({}) AND expires_at <= {now}",
+                list("?", rows, ", ")
+            ),
+        }
+    }
+
+    /// MySQL locks every row that it reads on the way, so it must be held to the primary key.
+    fn joined(&self, rows: usize, columns: usize) -> String {
+        let row: Vec<_> = (1..=columns).map(|column| format!("? AS column{column}")).collect();
+        let values = list(&format!("SELECT {}", row.join(", ")), rows, " UNION ALL ");
+        format!(
+            "({values}) AS w STRAIGHT_JOIN {} AS r FORCE INDEX (PRIMARY) ON r.id = w.column1",
+            self.table
+        )
+    }
+
+    pub(super) fn begin(&self) -> &'static str {
+        if self.dialect == Dialect::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" }
+    }
+
+    /// A `select` to run before a transaction, so that a duplicate need not wait inside one.
+    pub(super) fn probe(&self) -> Option<String> {
+        match self.dialect {
+            Dialect::Postgres => None,
+            Dialect::MySql => Some(self.select(1) + " FOR UPDATE NOWAIT"),
+            Dialect::Sqlite => Some(self.select(1)),
+        }
+    }
+
+    /// `update` or `insert` of one row, for a transaction's claim.
+    ///
+    /// On Postgres it does nothing while another transaction has the id, rather than wait. The
+    /// advisory lock is only a hint: the unique index still decides.
+    pub(super) fn claim(&self, replaces: bool) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        let unlocked = format!(
+            "pg_try_advisory_xact_lock(hashtextextended('{table}' || encode($1, 'hex'), 0))"
+        );
+        match (self.dialect, replaces) {
+            (Dialect::Postgres, true) => format!("{} AND (SELECT {unlocked})", self.update(1)),
+            (Dialect::Postgres, false) => format!(
+                "INSERT INTO {table} (id, value, expires_at) SELECT $1, $2, {now} + $3 WHERE {unlocked} ON CONFLICT DO NOTHING"
+            ),
+            (_, true) => self.update(1),
+            (_, false) => self.insert(1),
+        }
+    }
+
+    /// Takes an id twice. Locks its row, which it first makes, expired, if there is none.
+    pub(super) fn lock(&self) -> String {
+        let insert = format!("INSERT INTO {} (id, value, expires_at) VALUES (?, ?, 0)", self.table);
+        match self.dialect {
+            Dialect::MySql => insert + " ON DUPLICATE KEY UPDATE id = id",
+            _ => format!("{insert} ON CONFLICT (id) DO UPDATE SET value = {}.value", self.table),
+        }
+    }
+
+    /// Gives a row if a commit may not be on disk when it returns, and the fix.
+    pub(super) fn undurable(&self) -> (&'static str, &'static str) {
+        match self.dialect {
+            Dialect::Postgres => (
+                "SELECT 1 WHERE current_setting('synchronous_commit') = 'off' OR current_setting('fsync') = 'off'",
+                "turn on synchronous_commit and fsync",
+            ),
+            Dialect::MySql => (
+                "SELECT 1 FROM DUAL WHERE @@innodb_flush_log_at_trx_commit <> 1",
+                "set innodb_flush_log_at_trx_commit to 1",
+            ),
+            Dialect::Sqlite => (
+                "SELECT 1 FROM pragma_synchronous WHERE synchronous < 2",
+                "set synchronous to FULL",
+            ),
+        }
+    }
+}
+
+fn list(item: &str, count: usize, separator: &str) -> String {
+    vec![item; count].join(separator)
+}

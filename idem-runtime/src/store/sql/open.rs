@@ -1,0 +1,50 @@
+//! Opening a SQL store, and making its table.
+
+use std::time::Duration;
+
+use sqlx::Pool;
+
+use super::SqlStore;
+use super::database::Database;
+use super::dialect::Statements;
+use crate::SetupError;
+use crate::store::StoreError;
+
+pub(super) const PREFIX: &str = "idem_";
+
+pub(super) fn failed(cause: sqlx::Error) -> SetupError {
+    SetupError::Connect(StoreError::refused(cause))
+}
+
+impl<DB: Database> SqlStore<DB> {
+    /// Keeps records in `pool`'s database, and creates the table if it is missing.
+    ///
+    /// # Errors
+    ///
+    /// The database is unreachable, or the table is missing and cannot be created.
+    pub async fn open(pool: Pool<DB>) -> Result<Self, SetupError> {
+        Self::with_prefix(pool, PREFIX).await
+    }
+
+    /// Like [`open`](Self::open), with the table `<prefix>records`.
+    ///
+    /// # Errors
+    ///
+    /// As for `open`, or `prefix` is not a plain lower-case identifier.
+    pub async fn with_prefix(pool: Pool<DB>, prefix: &str) -> Result<Self, SetupError> {
+        let mut connection = pool.acquire().await.map_err(failed)?;
+        let sql = Statements::new(DB::dialect(&connection), prefix)?;
+        // Looking first needs no right to create. Creating can fail when processes start together.
+        let look = format!("SELECT id, value, expires_at FROM {} WHERE 1 = 0", sql.table);
+        let mut failures = Vec::new();
+        while let Err(missing) = DB::script(&mut connection, look.clone()).await {
+            if failures.len() == 5 {
+                return Err(failed(failures.into_iter().flatten().next().unwrap_or(missing)));
+            }
+            failures.push(DB::script(&mut connection, sql.schema()).await.err());
+            tokio::time::sleep(Duration::from_millis(10) * (failures.len() as u32 - 1)).await;
+        }
+        drop(connection);
+        Ok(Self::start(pool, sql))
+    }
+}

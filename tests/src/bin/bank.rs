@@ -1,0 +1,70 @@
+//! `bank DATABASE_URL PORT`: transfers in transactions, for tests to kill and cut off.
+
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header::RETRY_AFTER};
+use axum::{Router, routing::post};
+use idem_runtime::store::SqlStore;
+use idem_runtime::{Attempt, Idempotency, idempotent};
+use sqlx::{AnyConnection, AnyPool, AssertSqlSafe};
+
+type Failure = (StatusCode, [(axum::http::HeaderName, &'static str); 1]);
+
+fn try_again(_: sqlx::Error) -> Failure {
+    (StatusCode::BAD_GATEWAY, [(RETRY_AFTER, "1")])
+}
+
+/// No table has a unique index on `id`, so only idem stops a second transfer.
+#[idempotent(transaction = tx)]
+async fn transfer(
+    tx: &mut AnyConnection,
+    Path((id, from, to, cents)): Path<(u32, u8, u8, i32)>,
+) -> Result<String, Failure> {
+    let mut moves = [(from, -cents), (to, cents)];
+    moves.sort_unstable();
+    let updates = moves.map(|(account, cents)| {
+        format!("UPDATE accounts SET cents = cents + {cents} WHERE id = {account}")
+    });
+    let receipt: i64 = rand::random_range(0..1 << 60);
+    for sql in
+        updates.into_iter().chain([format!("INSERT INTO transfers VALUES ({id}, {receipt})")])
+    {
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *tx).await.map_err(try_again)?;
+    }
+    Ok(receipt.to_string())
+}
+
+/// Writes `value` under a fence. A value of 1 first waits for `./release`.
+#[idempotent(lock = "stock", lease = "1s", scope = global)]
+async fn fenced(
+    State(pool): State<AnyPool>,
+    Path(value): Path<u8>,
+    attempt: Attempt,
+) -> StatusCode {
+    if value == 1 {
+        std::fs::write("ledger", attempt.key()).unwrap();
+        while !std::path::Path::new("release").exists() {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+    }
+    let fence = attempt.fence().unwrap();
+    let sql = format!("UPDATE stock SET value = {value}, fence = {fence} WHERE fence < {fence}");
+    let written = sqlx::raw_sql(AssertSqlSafe(sql)).execute(&pool).await.unwrap().rows_affected();
+    if written == 1 { StatusCode::OK } else { StatusCode::PRECONDITION_FAILED }
+}
+
+#[tokio::main]
+async fn main() {
+    let [_, url, port] = &std::env::args().collect::<Vec<_>>()[..] else {
+        panic!("usage: bank DATABASE_URL PORT")
+    };
+    sqlx::any::install_default_drivers();
+    let pool = AnyPool::connect_lazy(url).unwrap();
+    let store =
+        idem_tests::eventually("the database", async || SqlStore::open(pool.clone()).await.ok())
+            .await;
+    let app = Router::new()
+        .route("/transfer/{id}/{from}/{to}/{cents}", post(transfer))
+        .route("/fenced/{value}", post(fenced));
+    let app = app.layer(Idempotency::new(store)).with_state(pool);
+    axum::serve(idem_tests::app::listen(port.parse().unwrap()), app).await.unwrap();
+}

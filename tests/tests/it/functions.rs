@@ -1,0 +1,328 @@
+//! `#[idempotent_fn]`, operations, batches and steps.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use idem_runtime::store::{MemoryStore, Store};
+use idem_runtime::{Attempt, Error, Idempotency, Limits, Outcome, Recovery, idempotent_fn};
+use idem_tests::app::World;
+use idem_tests::hooked::Hooked;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
+enum Failure {
+    Declined(usize),
+    Busy,
+    /// A refusal's code, and whether to try later.
+    #[serde(skip)]
+    Refused(Code, bool),
+}
+
+type Code = &'static str;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.code(), error.is_transient())
+    }
+}
+
+fn set_aside<T>(code: &'static str) -> Result<T, Failure> {
+    Err(Failure::Refused(code, false))
+}
+
+#[derive(Serialize)]
+struct Order<'a> {
+    id: Option<u32>,
+    note: &'a str,
+}
+
+const ORDER: Order<'_> = Order { id: Some(1), note: "" };
+
+struct Service<T = ()> {
+    idem: Idempotency,
+    world: World,
+    _kind: T,
+}
+
+fn service() -> Service {
+    Service { idem: Idempotency::memory(), world: World::default(), _kind: () }
+}
+
+impl<T> Service<T> {
+    #[idempotent_fn(key = order.id, on_error = retry, store = self.idem)]
+    async fn ship(&self, order: &Order<'_>, _: impl Serialize) -> Result<usize, Failure> {
+        Ok(self.world.effect().await)
+    }
+
+    /// Its first run fails.
+    #[idempotent_fn(key = id, on_error = retry, store = self.idem)]
+    #[tracing::instrument(skip(self))]
+    async fn consume(&self, id: u8) -> Result<usize, Failure> {
+        Some(self.world.effect().await).filter(|run| *run > 1).ok_or(Failure::Busy)
+    }
+}
+
+#[tokio::test]
+async fn a_method_runs_once_per_key_and_compares_its_arguments() {
+    let service = service();
+    let map = || (0..20).map(|n| (n, n)).collect::<HashMap<_, _>>();
+    assert_eq!(
+        join_all((0..100).map(|_| service.ship(&ORDER, map()))).await,
+        Vec::from_iter((0..100).map(|_| Ok(1)))
+    );
+    assert_eq!(service.ship(&ORDER, BTreeMap::from_iter(map())).await, Ok(1));
+    assert_eq!(service.ship(&ORDER, 0).await, set_aside("key_reused"));
+    assert_eq!(
+        service.ship(&Order { note: "changed", ..ORDER }, map()).await,
+        set_aside("key_reused")
+    );
+    assert_eq!(service.ship(&Order { id: None, ..ORDER }, map()).await, set_aside("key_missing"));
+
+    let other_type = Service { idem: service.idem, world: service.world, _kind: 0_u8 };
+    assert_eq!(other_type.ship(&ORDER, map()).await, Ok(2));
+}
+
+#[tokio::test]
+async fn trait_implementations_and_patterns() {
+    trait Native {
+        async fn go(&self, pair: (u8, &str)) -> anyhow::Result<String>;
+    }
+    impl Native for Service {
+        #[idempotent_fn(key = id, on_error = retry, store = self.idem)]
+        async fn go(&self, (mut id, _): (u8, &str)) -> anyhow::Result<String> {
+            id += "1".parse::<u8>()?;
+            Ok(format!("{id} {}", self.world.effect().await))
+        }
+    }
+    #[async_trait::async_trait]
+    trait Boxed: Sync {
+        async fn run(&mut self, order: &Order<'_>, mut extra: usize) -> Result<usize, Failure>;
+    }
+    #[async_trait::async_trait]
+    impl Boxed for Service {
+        #[idempotent_fn(key = order.id, on_error = replay, store = self.idem)]
+        async fn run(&mut self, order: &Order<'_>, mut extra: usize) -> Result<usize, Failure> {
+            extra += self.world.effect().await;
+            Ok(extra)
+        }
+    }
+    let mut service = service();
+    for _ in 0..2 {
+        assert_eq!(service.go((1, "a")).await.unwrap(), "2 1");
+        assert_eq!((&mut service as &mut dyn Boxed).run(&ORDER, 10).await, Ok(12));
+    }
+    assert!(matches!(service.go((1, "b")).await.unwrap_err().downcast(), Ok(Error::KeyReused(_))));
+}
+
+#[tokio::test]
+async fn errors_are_stored_or_retried_as_chosen() {
+    #[idempotent_fn(key = busy, on_error = replay, store = service.idem, fingerprint = none)]
+    async fn withdraw(service: &Service, busy: bool) -> Result<(), Failure> {
+        Err(Failure::Declined(service.world.effect().await))
+    }
+    #[idempotent_fn(key = busy, on_error = retry_if(|error| *error == Failure::Busy), store = service.idem, fingerprint = none)]
+    async fn charge(service: &Service, busy: bool) -> Result<(), Failure> {
+        let run = service.world.effect().await;
+        Err(if busy { Failure::Busy } else { Failure::Declined(run) })
+    }
+    let service = service();
+    for _ in 0..2 {
+        assert_eq!(withdraw(&service, true).await, Err(Failure::Declined(1)));
+        assert_eq!(charge(&service, false).await, Err(Failure::Declined(2)));
+        assert_eq!(charge(&service, true).await, Err(Failure::Busy));
+    }
+    assert_eq!(service.world.runs(), 4);
+}
+
+#[tokio::test]
+async fn results_round_trip_or_else_still_mark_the_key() {
+    #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+    #[serde(untagged)]
+    enum Odd {
+        Float(f64),
+        Flat {
+            #[serde(skip_serializing_if = "Option::is_none")]
+            note: Option<String>,
+            #[serde(flatten)]
+            rest: BTreeMap<String, u64>,
+        },
+    }
+    let operation =
+        Idempotency::memory().limits(Limits::default().stored_size(99)).operation("odd");
+    let odd = vec![
+        Odd::Float(0.1 + 0.2),
+        Odd::Flat { note: None, rest: [("a".into(), u64::MAX)].into() },
+    ];
+    assert_eq!(
+        operation.once("k", async { odd.clone() }).await.unwrap(),
+        Outcome::Ran(odd.clone())
+    );
+    assert_eq!(operation.once("k", async { Vec::new() }).await.unwrap(), Outcome::Replayed(odd));
+    // As after a deploy that changes the type.
+    assert_eq!(
+        operation.once::<u8>("k", async { unreachable!() }).await.unwrap_err().code(),
+        "record_unreadable"
+    );
+
+    let tuple_keys = || async { BTreeMap::from([((1, 2), 3)]) };
+    assert!(operation.once("unwritable", tuple_keys()).await.is_ok());
+    assert_eq!(
+        operation.once("unwritable", tuple_keys()).await.unwrap_err().code(),
+        "not_replayable"
+    );
+    assert!(operation.once("large", async { "x".repeat(99) }).await.is_ok());
+    assert_eq!(
+        operation.once("large", async { String::new() }).await.unwrap_err().code(),
+        "not_replayable"
+    );
+}
+
+#[tokio::test]
+async fn a_redelivery_is_never_ok_for_a_first_delivery_that_fails() {
+    let service = service();
+    service.world.hold(1);
+    let impatient = async {
+        service.world.started(1).await;
+        let name = format!("{}::Service<()>::consume", module_path!());
+        let operation = service.idem.operation(name).fingerprint(&1).wait(Duration::ZERO);
+        let refusal = operation.try_once::<usize, Failure>(&1, async { unreachable!() }).await;
+        service.world.release();
+        refusal
+    };
+    let (first, redelivered, impatient) =
+        tokio::join!(biased; service.consume(1), service.consume(1), impatient);
+    assert_eq!(
+        (first, redelivered, impatient),
+        (Err(Failure::Busy), Ok(2), Err(Failure::Refused("in_progress", true)))
+    );
+}
+
+/// Drops `call` in the effect numbered `runs`.
+async fn cut_off(world: &World, runs: usize, call: impl Future) {
+    world.hold_only(runs);
+    tokio::select! { _ = call => panic!("the body was not held"), () = world.started(runs) => {} }
+    world.release();
+}
+
+#[tokio::test]
+async fn a_dropped_call_is_a_crash() {
+    #[idempotent_fn(key = id, on_error = retry, store = service.idem, fingerprint = none, on_crash = recover(Recovery::Done(Ok(9))))]
+    async fn recovered(service: &Service, id: u8) -> Result<usize, Failure> {
+        Ok(service.world.effect().await)
+    }
+    let service = service();
+    cut_off(&service.world, 1, service.consume(1)).await;
+    assert_eq!(service.consume(1).await, set_aside("outcome_unknown"));
+    cut_off(&service.world, 2, recovered(&service, 1)).await;
+    assert_eq!((recovered(&service, 1).await, service.world.runs()), (Ok(9), 2));
+}
+
+#[tokio::test]
+async fn a_body_resumes_after_its_finished_steps() {
+    #[idempotent_fn(key = id, on_error = retry, on_crash = retry, store = service.idem, fingerprint = none)]
+    async fn checkout(
+        service: &Service,
+        id: &str,
+        attempt: Attempt,
+    ) -> Result<[usize; 2], Failure> {
+        let effect = async || Ok(service.world.effect().await);
+        let first = attempt.repeatable_step("reserve", effect()).await?;
+        let flaky = async {
+            if id == "fails" && attempt.number() == 1 { Err(Failure::Busy) } else { effect().await }
+        };
+        Ok([first, attempt.step("charge", flaky).await?])
+    }
+    let service = service();
+    assert_eq!(checkout(&service, "fails").await, Err(Failure::Busy));
+    assert_eq!(checkout(&service, "fails").await, Ok([1, 2]));
+    cut_off(&service.world, 3, checkout(&service, "repeatable")).await;
+    assert_eq!(checkout(&service, "repeatable").await, Ok([4, 5]));
+
+    cut_off(&service.world, 7, checkout(&service, "cut")).await;
+    assert_eq!(
+        (checkout(&service, "cut").await, service.world.runs()),
+        (set_aside("outcome_unknown"), 7)
+    );
+}
+
+#[tokio::test]
+async fn a_batch_in_memory() {
+    batches(MemoryStore::new()).await;
+}
+
+pub async fn batches(store: impl Store + Clone) {
+    use Outcome::{Ran, Replayed};
+    let name = format!("batch {}", rand::random::<u64>());
+    let [here, there] = [(); 2].map(|()| Idempotency::new(store.clone()).operation(name.clone()));
+    // Items are a key and an amount, and an amount of zero fails.
+    let key = |item: &(Option<u32>, u32)| item.0;
+    let charge = async |new: Vec<(Option<u32>, u32)>| {
+        new.iter()
+            .map(|(_, amount)| Some(*amount).filter(|amount| *amount > 0).ok_or(Failure::Busy))
+            .collect::<Vec<_>>()
+    };
+    let items = [(Some(1), 5), (Some(2), 0), (Some(1), 5), (Some(1), 6), (Some(2), 0), (None, 1)];
+    let later = Err(Failure::Refused("in_progress", true));
+    let expected = [
+        Ok(Ran(5)),
+        Err(Failure::Busy),
+        Ok(Replayed(5)),
+        set_aside("key_reused"),
+        later,
+        set_aside("key_missing"),
+    ];
+    assert_eq!(here.batch(items, key, charge).await, expected);
+    assert_eq!(
+        there.batch([(Some(2), 7), (Some(1), 5)], key, charge).await,
+        [Ok(Ran(7)), Ok(Replayed(5))]
+    );
+
+    let miscounted = here.batch([(Some(3), 1), (Some(4), 1)], key, async |_| vec![Ok(1)]).await;
+    assert_eq!(miscounted, [set_aside("outcome_unknown"), set_aside("outcome_unknown")]);
+
+    let items: Vec<_> = (10..1210).map(|number| (Some(number), number)).collect();
+    let (up, down) = tokio::join!(
+        here.batch(items.clone(), key, charge),
+        there.batch(items.iter().rev().copied(), key, charge)
+    );
+    for ((up, down), (_, amount)) in up.into_iter().zip(down.into_iter().rev()).zip(items) {
+        assert!(
+            [(Ok(Ran(amount)), Ok(Replayed(amount))), (Ok(Replayed(amount)), Ok(Ran(amount)))]
+                .contains(&(up, down))
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_slow_bulk_call_keeps_its_leases_and_a_dropped_one_is_a_crash() {
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let operation = idem.operation("slow").lease(Duration::from_millis(30));
+    let hung = operation.batch(
+        0..3,
+        |n| *n,
+        async |_| std::future::pending::<Vec<Result<(), Failure>>>().await,
+    );
+    tokio::select! { _ = hung => unreachable!(), () = idem_tests::until("renewals", async || store.calls() >= 9) => {} }
+    let again = operation
+        .batch(0..3, |n| *n, async |_| -> Vec<Result<(), Failure>> { unreachable!() })
+        .await;
+    assert_eq!(again, [(); 3].map(|()| set_aside("outcome_unknown")));
+}
+
+/// Stored records depend on these bytes.
+#[tokio::test]
+async fn golden_vectors() {
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let written = || (store.last_write().id.to_string(), hex::encode(store.last_write().value));
+    idem.operation("ship").fingerprint(&ORDER).once(&1, async { 7 }).await.unwrap();
+    assert_eq!(
+        written(),
+        (
+            "2dd53f3f79307740beeb2c4283945f01".into(),
+            format!("0102{:032}e7610715b32c95a941631d0c6bb166e60337", 0)
+        )
+    );
+    idem.lock(&("sku", 1)).run(async |_| ()).await.unwrap();
+    assert_eq!(written().0, "3dea9426817b8268442a903e58b0c60f");
+}

@@ -1,0 +1,95 @@
+//! The layer that protects whole routers.
+
+use axum::Router;
+use axum::http::Method;
+use axum::routing::any;
+use futures_util::future::join_all;
+use idem_runtime::Idempotency;
+use idem_runtime::http::{Callers, ProtectLayer};
+use idem_tests::app::App;
+
+use crate::{Counted, counted, pay, settle};
+
+async fn plain(world: Counted, body: String) -> String {
+    let run = world.effect().await;
+    assert_ne!(body, "panic", "this run is meant to panic");
+    format!("{run}{body}")
+}
+
+async fn serve(layer: impl FnOnce(&Idempotency) -> ProtectLayer) -> (Idempotency, App) {
+    let idem = Idempotency::memory();
+    let own = Router::new().route("/own", counted!(fingerprint = none, scope = global));
+    let app = App::serve(&idem, pay(any(plain)).merge(own).route_layer(layer(&idem))).await;
+    (idem, app)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_gives_every_unsafe_method_the_contract() {
+    let (_, app) = serve(|idem| idem.protect(Callers::credentials())).await;
+    for method in [Method::POST, Method::PUT, Method::PATCH, Method::DELETE] {
+        let send = |body| app.post("/pay", "k").method(method.clone()).json(body);
+        let replies = join_all((0..50).map(|_| send("[1]").spawn())).await;
+        let first =
+            replies.into_iter().map(Result::unwrap).find(|reply| !reply.is_replay()).unwrap();
+        send("[ 1 ]").await.replays(&first);
+        send("[2]").await.refused(422, "key_reused");
+        send("[1]").header("cookie", "a=1").await.refused(422, "caller_mismatch");
+    }
+    app.keyless("/pay").await.refused(400, "key_missing");
+    assert_eq!(app.runs(), 4);
+    assert_ne!(app.get("/pay").await.body, app.get("/pay").await.body);
+    for _ in 0..2 {
+        app.post("/pay", "p").json("panic").await.refused(500, "outcome_unknown");
+    }
+    assert_eq!(app.runs(), 7);
+}
+
+#[tokio::test]
+async fn a_hang_up_cannot_cancel_it() {
+    let (_, app) = serve(|idem| idem.protect(Callers::global())).await;
+    app.world.hold(1);
+    let first = app.post("/pay", "k").spawn();
+    app.world.started(1).await;
+    first.abort();
+    app.has_requests(0).await;
+    app.world.release();
+    assert_eq!((app.post("/pay", "k").await.text(), app.runs()), ("1", 1));
+}
+
+#[tokio::test]
+async fn scopes_and_optional_keys() {
+    let user = || {
+        Callers::by(|request| request.headers.get("x-user").map(|user| user.as_bytes().to_vec()))
+    };
+    let (_, app) =
+        serve(|idem| idem.protect(user()).header("x-key".parse().unwrap()).optional()).await;
+    let send = |user| app.keyless("/pay").header("x-key", "k").header("x-user", user);
+    let first = send("a").await.ran(200);
+    send("b").await.ran(200);
+    send("a").header("authorization", "refreshed").await.replays(&first);
+    app.keyless("/pay").await.ran(200);
+    app.keyless("/pay").await.ran(200);
+    assert_eq!(app.runs(), 4);
+}
+
+#[tokio::test]
+async fn a_handler_with_the_attribute_is_protected_once_by_its_own_options() {
+    let (idem, app) = serve(|idem| idem.protect(Callers::credentials())).await;
+    app.world.hold(1);
+    let first = app.post("/own", "k").json(1).spawn();
+    app.world.started(1).await;
+    app.world.release();
+    let first = first.await.unwrap().ran(200);
+    for body in 1..4 {
+        settle(&idem).await;
+        app.post("/own", "k")
+            .json(body)
+            .header("cookie", format!("a={body}"))
+            .await
+            .replays(&first);
+    }
+    settle(&idem).await;
+    let records = idem.scan().next_page().await.unwrap().unwrap();
+    let results = records.iter().filter(|record| record.state != idem_runtime::admin::State::Free);
+    assert_eq!((app.runs(), results.count()), (1, 1));
+}

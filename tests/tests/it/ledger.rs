@@ -1,0 +1,114 @@
+//! Clients retry until they succeed, while processes are killed and connections cut at random.
+//!
+//! `IDEM_TRANSFERS` sets how many transfers are made.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use futures_util::{StreamExt, stream};
+use idem_tests::client::{Client, persist};
+use idem_tests::node::{Ledger, Node};
+use idem_tests::relay::{Cut, Relay, contains};
+use idem_tests::sql::Database;
+use idem_tests::until;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+async fn banks(url: &str, ledger: &Ledger) -> [Node; 2] {
+    let start = || Node::start(env!("CARGO_BIN_EXE_bank"), url, ledger);
+    tokio::join!(start(), start()).into()
+}
+
+async fn every_transfer_is_applied_once(database: Database) {
+    let transfers = idem_tests::size("IDEM_TRANSFERS", 300) as usize;
+    database.run("CREATE TABLE accounts (id INT PRIMARY KEY, cents BIGINT); CREATE TABLE transfers (id INT, receipt BIGINT)").await;
+    database.run("INSERT INTO accounts VALUES (0, 0), (1, 0), (2, 0), (3, 0), (4, 0), (5, 0), (6, 0), (7, 0)").await;
+    let (relay, ledger) = (Relay::to(database.port), Ledger::default());
+    let mut nodes = banks(
+        &database.url.replace(&format!(":{}/", database.port), &format!(":{}/", relay.port)),
+        &ledger,
+    )
+    .await;
+    let clients: Vec<Client> = nodes.iter().map(|node| (**node).clone()).collect();
+
+    let (mut rng, commits_cut) = (SmallRng::seed_from_u64(1), Arc::new(AtomicUsize::new(0)));
+    let plan: Vec<(usize, usize, i64)> = (0..transfers)
+        .map(|_| (rng.random_range(0..8), rng.random_range(0..8), rng.random_range(1..1000)))
+        .collect();
+    let counter = Arc::clone(&commits_cut);
+    relay.rule(move |sent| {
+        let is_commit = contains(sent, "COMMIT");
+        let cut = rng.random_ratio(1, if is_commit { 10 } else { 150 });
+        counter.fetch_add(usize::from(cut && is_commit), SeqCst);
+        if cut { [Cut::Before, Cut::After][rng.random_range(0..2)] } else { Cut::None }
+    });
+
+    let done = Cell::new(0);
+    let send = async |(id, (from, to, cents)): (usize, &(usize, usize, i64))| {
+        let path = format!("/transfer/{id}/{from}/{to}/{cents}");
+        let call = || persist(|| clients[rand::random_range(0..2)].post(&path, &id.to_string()));
+        let (a, b) = tokio::join!(call(), call());
+        assert!(a.status == 200 && a.body == b.body, "{a:?} {b:?}");
+        done.set(done.get() + 1);
+        (id as i64, a.text().parse::<i64>().unwrap())
+    };
+    let kills = async {
+        for (kill, due) in (30..transfers).step_by(60).enumerate() {
+            until("more transfers", async || done.get() >= due).await;
+            nodes[kill % 2].restart().await;
+        }
+    };
+    let (mut receipts, ()) = tokio::join!(
+        stream::iter(plan.iter().enumerate()).map(send).buffer_unordered(6).collect::<Vec<_>>(),
+        kills
+    );
+
+    receipts.sort_unstable();
+    let applied = sqlx::query_as::<_, (i64, i64)>("SELECT id, receipt FROM transfers ORDER BY id");
+    assert_eq!(applied.fetch_all(&database.pool).await.unwrap(), receipts);
+    let mut balances = [0; 8];
+    for (from, to, cents) in plan {
+        balances[from] -= cents;
+        balances[to] += cents;
+    }
+    let held = sqlx::query_scalar::<_, i64>("SELECT cents FROM accounts ORDER BY id");
+    assert_eq!(held.fetch_all(&database.pool).await.unwrap(), balances);
+    assert!(database.port == 0 || commits_cut.load(SeqCst) > 0);
+    println!(
+        "{transfers} transfers, {} kills, {commits_cut:?} commits cut",
+        (30..transfers).step_by(60).len()
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_postgres() {
+    every_transfer_is_applied_once(Database::postgres().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_mariadb() {
+    every_transfer_is_applied_once(Database::mariadb().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_sqlite() {
+    every_transfer_is_applied_once(Database::sqlite().await).await;
+}
+
+#[tokio::test]
+async fn a_lock_holder_frozen_past_its_lease_is_fenced_out() {
+    let (database, ledger) = (Database::postgres().await, Ledger::default());
+    database
+        .run("CREATE TABLE stock (value INT, fence BIGINT); INSERT INTO stock VALUES (0, 0)")
+        .await;
+    let [a, b] = banks(&database.url, &ledger).await;
+    let first = a.post("/fenced/1", "first").spawn();
+    ledger.started("first").await;
+    a.process.freeze();
+    ledger.release();
+    persist(|| b.post("/fenced/2", "second")).await.ran(200);
+    a.process.thaw();
+    first.await.unwrap().ran(412);
+    assert_eq!(database.count("stock WHERE value = 2").await, 1);
+}

@@ -1,0 +1,90 @@
+//! Spans and metrics, in a process of their own.
+
+use std::sync::{Arc, Mutex};
+
+use axum::{Router, extract::State, routing::any};
+use idem_runtime::idempotent;
+use idem_runtime::store::MemoryStore;
+use idem_tests::app::{App, World};
+use idem_tests::hooked::Hooked;
+use idem_tests::until;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[idempotent]
+async fn pay(world: State<World>) {
+    world.effect().await;
+    tracing::info!("charged");
+}
+
+#[tokio::test]
+async fn a_call_can_be_followed_and_counted_without_its_secrets() {
+    let (log, metrics) = (
+        Log::default(),
+        metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder().unwrap(),
+    );
+    let writer = log.clone();
+    tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_span_events(FmtSpan::CLOSE)
+        .with_writer(move || writer.clone())
+        .init();
+    let shows = async |line: &str| {
+        until(line, async || metrics.render().lines().any(|shown| shown.ends_with(line))).await
+    };
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let app = App::serve(&idem, Router::new().route("/pay/{id}", any(pay))).await;
+    let send = || app.post("/pay/hunter2", "hunter2").header("authorization", "hunter2");
+
+    app.world.hold(1);
+    store.cut_after_claim();
+    let first = send().spawn();
+    app.world.started(1).await;
+    first.abort();
+    app.has_requests(0).await;
+    let duplicate = send().spawn();
+    shows("idem_running 1").await;
+    shows("idem_waiting 1").await;
+    app.world.release();
+    assert!(duplicate.await.unwrap().is_replay());
+    shows("idem_unsaved 1").await;
+    store.heal();
+    app.keyless("/pay/1").method("HUNTER2".parse().unwrap()).await.refused(400, "key_missing");
+    for line in [
+        "idem_unsaved 0",
+        "idem_running 0",
+        "/pay/{}\",outcome=\"ran\"} 1",
+        "outcome=\"replayed\"} 1",
+        "\"other\",outcome=\"key_missing\"} 1",
+    ] {
+        shows(line).await;
+    }
+
+    let (log, metrics) =
+        (String::from_utf8(log.0.lock().unwrap().clone()).unwrap(), metrics.render());
+    let has_line =
+        |parts: &[&str]| log.lines().any(|line| parts.iter().all(|part| line.contains(part)));
+    assert!(
+        has_line(&["idempotent{operation=\"POST /", "id=", "charged"])
+            && has_line(&["outcome=\"replayed\""]),
+        "{log}"
+    );
+    assert!(
+        ["idem_store_errors_total", "idem_store_seconds", "idem_memory_bytes"]
+            .iter()
+            .all(|name| metrics.contains(name))
+    );
+    assert!(!log.contains("hunter2") && !metrics.to_lowercase().contains("hunter2"));
+}
