@@ -48,7 +48,7 @@ pub fn take_runs() -> usize {
 
 pub const PAYMENT: &str = r#"{"order_id":"ord_20270102_000123","amount":129900,"currency":"EUR","card":"tok_4242424242424242","capture":true}"#;
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Hash, Serialize)]
 pub struct Payment {
     pub order_id: String,
     pub amount: u64,
@@ -143,6 +143,10 @@ pub async fn peer_redis(url: &str) -> ValkeyStore {
 /// A process can install one store only, so each round's store is a layer instead.
 pub fn protected(idem: Idempotency) -> Router {
     routes!(#[idempotent]).layer(idem).with_state(())
+}
+
+pub fn layered(idem: &Idempotency) -> Router {
+    routes!().layer(idem.protect(idem_runtime::http::Callers::credentials())).with_state(())
 }
 
 /// As the README has it: the attribute, and an installed store.

@@ -85,6 +85,40 @@ pub async fn loopback(report: &mut Report) {
     }
 }
 
+/// The proxy against itself passing requests through, which it does when it sees no key.
+pub async fn proxy(report: &mut Report) {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    output(
+        Command::new("cargo")
+            .args(["build", "--release", "--locked", "-p", "idem-cli", "--target-dir", "target"])
+            .current_dir(&root),
+    );
+    let server = Redis::start("").await;
+    for (store, url) in [("moka", "memory://"), ("Redis", &server.url())] {
+        for who in Who::rounds(&[Who::Plain, Who::Idem], 3) {
+            let (upstream, port) = (free_port(), free_port());
+            let (mut service, mut proxy) =
+                (child("--serve", Who::Plain), Command::new(root.join("target/release/idem")));
+            service.args(["", &upstream.to_string()]);
+            proxy.args([
+                "proxy",
+                "--store",
+                url,
+                "--listen",
+                &format!("127.0.0.1:{port}"),
+                "--upstream",
+                &format!("http://127.0.0.1:{upstream}"),
+            ]);
+            proxy
+                .args(["--key-header", if who == Who::Idem { "Idempotency-Key" } else { "Unsent" }])
+                .stderr(std::process::Stdio::null());
+            let (mut service, mut proxy) = (Process::start(service), Process::start(proxy));
+            tokio::join!(service.listens(upstream), proxy.listens(port));
+            report.add(format!("proxy, {store}"), Unit::PerSecond, who, wrk(port, upstream).await);
+        }
+    }
+}
+
 /// Sends new keys to `port` for two seconds, and checks the count of bodies at `counter`.
 pub async fn wrk(port: u16, counter: u16) -> f64 {
     let script = tempfile::NamedTempFile::new().unwrap();

@@ -6,8 +6,10 @@
 mod apps;
 mod build_time;
 mod children;
+mod functions;
 mod load;
 mod report;
+mod sql;
 mod throughput;
 mod waiting;
 
@@ -42,6 +44,12 @@ async fn main() {
         "bodies" => throughput::bodies,
         "topologies" => throughput::topologies,
         "waiting" => waiting::all,
+        "sql" => sql::all,
+        "functions" => functions::calls,
+        "batches" => functions::batches,
+        "guards" => functions::guards,
+        "layer" => throughput::layer,
+        "proxy" => children::proxy,
         "build" => build_time::all,
     );
     if arguments.is_empty() {

@@ -112,8 +112,15 @@ pub async fn shapes(report: &mut Report) {
         )
         .await;
     }
-    compare(report, "moka as a router's layer", &Load::payments(64, BASE), MEMORY, &Who::ALL, true)
-        .await;
+    compare(
+        report,
+        "moka, layered on the router",
+        &Load::payments(64, BASE),
+        MEMORY,
+        &Who::ALL,
+        true,
+    )
+    .await;
     let many = Load::payments(64, BASE * 10);
     for who in Who::rounds(RIVALS, 1) {
         let router = apps::router(who, "memory://?budget=4GiB").await;
@@ -248,4 +255,25 @@ pub async fn topologies(report: &mut Report) {
         true,
     )
     .await;
+}
+
+pub async fn layer(report: &mut Report) {
+    let server = Redis::start("").await;
+    for (store, url, requests) in [("moka", MEMORY, BASE / 2), ("Redis", &server.url(), BASE / 4)] {
+        for who in Who::rounds(RIVALS, 5) {
+            let idem = Idempotency::connect(url).await.unwrap();
+            let router =
+                if who == Who::Idem { apps::layered(&idem) } else { apps::router(who, url).await };
+            let load = Load::payments(64, requests).with_new_keys();
+            for (name, is_first) in [("first request", true), ("replay", false)] {
+                let rate = pass(&load, &router, who, is_first).await.rate;
+                report.add(
+                    format!("protecting layer, {store}, {name}"),
+                    Unit::PerSecond,
+                    who,
+                    rate,
+                );
+            }
+        }
+    }
 }

@@ -68,6 +68,7 @@ async fn an_operator_repairs(store: &str) {
     world.release();
     running.await.unwrap().ran(200);
 
+    assert_eq!(idem(store, &["resolve", lost, "--value", "1"]).await.0, 1);
     assert_eq!(
         rows(
             store,

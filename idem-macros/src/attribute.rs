@@ -16,7 +16,8 @@ pub(crate) enum Attribute {
 
 impl Attribute {
     /// Unless it `is_last` already, the attribute moves below the others, so that they see the
-    /// function as it was written. `debug_handler` stays below it, to check what axum will get.
+    /// function as it was written. `debug_handler` calls the function, so it stays below if the
+    /// number of arguments changes.
     pub(crate) fn expand(
         self,
         tokens: TokenStream,
@@ -39,7 +40,10 @@ impl Attribute {
         }
         let private = options.private();
         item.attrs.push(parse_quote!(#[#private::#last(#tokens)]));
-        item.attrs.sort_by_key(|attr| is_named(attr, "debug_handler"));
+        if item.sig.inputs.is_empty() || item.arguments().any(|argument| options.supplies(argument))
+        {
+            item.attrs.sort_by_key(|attr| is_named(attr, "debug_handler"));
+        }
         Ok(quote!(#item))
     }
 }

@@ -5,7 +5,7 @@ use quote::{ToTokens, quote};
 use syn::{Ident, PatType};
 
 use crate::expand::{Defaults, borrow_as, inside, local};
-use crate::item::{Function, cfg, condition, is_named};
+use crate::item::{Function, cfg, condition};
 use crate::options::{OnError, Options};
 
 pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
@@ -25,7 +25,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
 
     // `debug_handler` wants the `async` keyword. Without it, `Send` is checked only where the
     // handler is routed, which generic handlers need.
-    let (asyncness, output, unit) = if attrs.iter().any(|attr| is_named(attr, "debug_handler")) {
+    let (asyncness, output, unit) = if function.has_debug_handler() {
         (sig.asyncness, quote!(#private::Answer<#output>), quote!(#unit.await))
     } else {
         (
@@ -66,7 +66,11 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
             (local(&format!("argument{index}")), &conditions[index], &conditions[index + 1..]);
         let may_be_last = later.iter().all(Option::is_some);
         // Moved whole, so that even an argument bound to `_` lives as long as the body.
-        if !later.is_empty() {
+        if index == 0 && !may_be_last && !function.has_debug_handler() {
+            let exists = cfg(exists, None);
+            parameters.extend(quote!(#exists #value: #private::First<#ty>,));
+            bindings.extend(quote!(#exists let #private::First(mut #value) = #value;));
+        } else if !later.is_empty() {
             let not_last = cfg(exists, may_be_last.then(|| quote!(any(#(#later),*))));
             parameters.extend(quote!(#not_last #value: #ty,));
             bindings.extend(quote!(#not_last let mut #value = #value;));

@@ -80,6 +80,10 @@ impl Function {
         }
     }
 
+    pub(crate) fn has_debug_handler(&self) -> bool {
+        self.attrs.iter().any(|attr| is_named(attr, "debug_handler"))
+    }
+
     pub(crate) fn is_under_async_trait(&self) -> bool {
         self.sig.generics.lifetimes().any(|parameter| parameter.lifetime.ident == "async_trait")
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 
-use crate::engine::Record;
+use crate::engine::{Front, Record};
 use crate::front::Payload;
 use crate::function::{self, Encoded};
 use crate::identity::{Scope, Value};
@@ -181,17 +181,17 @@ impl Idempotency {
         let entry = self.0.engine.read(id).await?.ok_or(RepairError::Missing)?;
         let claim =
             Record::decode(&entry.value).filter(|claim| !claim.is_running(entry.expires_in));
-        let Some(Record::Claim { request, ttl, .. }) = claim else {
+        let Some(Record::Claim { request, ttl, front, .. }) = claim else {
             return Err(RepairError::Refused(
                 "only a key whose outcome is unknown can be resolved",
             ));
         };
-        let record = match result {
-            Resolution::Value(value) => {
+        let record = match (result, front) {
+            (Resolution::Value(value), Front::Function) => {
                 request.result(&Encoded::ok(value.to_string().into()).parts())
             }
             #[cfg(feature = "axum")]
-            Resolution::Response(response) => {
+            (Resolution::Response(response), Front::Handler) => {
                 match crate::http::recording::record(
                     response,
                     Some(self.0.engine.limits.stored_size),
@@ -201,6 +201,11 @@ impl Idempotency {
                     crate::front::Ending::Keep(_, recording) => request.result(&recording.parts()),
                     _ => return Err(RepairError::Refused("the response cannot be recorded")),
                 }
+            }
+            _ => {
+                return Err(RepairError::Refused(
+                    "a handler's key takes a response, and a function's key takes a value",
+                ));
             }
         };
         self.repair(Write::replace(id, entry.value, record, ttl)).await
@@ -247,6 +252,7 @@ fn state(entry: &Entry) -> State {
         {
             State::Running { operation: operation.to_owned(), attempt }
         }
+        Some(Record::Claim { front: Front::Lock, .. }) => State::Free,
         Some(Record::Claim { operation, attempt, .. }) => {
             State::Unknown { operation: operation.to_owned(), attempt }
         }

@@ -5,10 +5,10 @@ use std::future::{Ready, ready};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::engine::{Policy, Request};
+use crate::engine::{OnCrash, Policy, Request};
 use crate::front::Grant;
-use crate::identity::{Hasher, Value};
-use crate::{Error, Id, Idempotency, Operation, Outcome};
+use crate::identity::{Hasher, Scope, Value};
+use crate::{Error, Id, Idempotency, Outcome};
 
 /// This run of a body. Declare an argument of this type, and the attribute supplies it.
 ///
@@ -29,6 +29,7 @@ pub struct Attempt {
     request: Request,
     number: u64,
     fence: Option<u64>,
+    is_in_transaction: bool,
 }
 
 impl Attempt {
@@ -38,7 +39,9 @@ impl Attempt {
             None => (Value::random(), Id::from_bytes(rand::random()), Request::ANY, 1),
         };
         let (idem, policy, fence) = (grant.idem.clone(), grant.policy, grant.fence);
-        Self { idem, policy, key: key.into_text(), id, request, number, fence }
+        let is_in_transaction =
+            grant.claim.as_ref().is_some_and(|claim| claim.transaction().is_some());
+        Self { idem, policy, key: key.into_text(), id, request, number, fence, is_in_transaction }
     }
 
     /// The idempotency key. One that is not a string is given as JSON. Under `optional`, a call
@@ -83,12 +86,12 @@ impl Attempt {
     /// Runs `step` unless an earlier attempt finished it, in which case it returns that result.
     ///
     /// An `Err` is not recorded, so the step runs again on the next attempt. Each step of a body
-    /// needs its own `name`.
+    /// needs its own `name`. A body under `transaction` cannot have steps.
     ///
     /// # Errors
     ///
     /// The step failed; or an earlier attempt was cut off in it ([`Error::OutcomeUnknown`]); or
-    /// the store is unavailable.
+    /// a different request finished it ([`Error::KeyReused`]); or the store is unavailable.
     pub async fn step<T, E>(
         &self,
         name: &str,
@@ -98,7 +101,7 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         E: From<Error>,
     {
-        self.steps().try_once(&self.derive_key(name), step).await.map(Outcome::into_inner)
+        self.run_step(name, OnCrash::Refuse, step).await
     }
 
     /// Like [`step`](Self::step), for one that is safe to run again after being cut off.
@@ -115,15 +118,37 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         E: From<Error>,
     {
-        let steps = self.steps().retry_crashes();
-        steps.try_once(&self.derive_key(name), step).await.map(Outcome::into_inner)
+        self.run_step(name, OnCrash::TakeOver, step).await
     }
 
-    fn steps(&self) -> Operation {
-        let Policy { ttl, wait, lease, .. } = self.policy;
-        self.idem.operation("idem step").ttl(ttl).wait(wait).lease(lease)
+    async fn run_step<T, E>(
+        &self,
+        name: &str,
+        on_crash: OnCrash,
+        step: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+        E: From<Error>,
+    {
+        if self.is_in_transaction {
+            let fix = "a step's record would outlive a rollback of its writes; use `step` or `transaction`, not both";
+            return Err(Error::misconfigured(fix).into());
+        }
+        // A freed key takes any request, but its finished steps belong to the one that ran them.
+        let key = format!("{} {name}", self.id);
+        let mut steps = self.idem.operation(STEP).fingerprint(&self.derive_key(name));
+        steps.policy = Policy { on_crash, ..self.policy };
+        // So that the step is remembered for as long as the key is retried.
+        if self.number > 1 {
+            let id = Id::new(STEP, &Scope::Global, &Value::string(&key));
+            self.idem.0.engine.prolong(id, self.policy.ttl).await.map_err(Error::from)?;
+        }
+        steps.try_once(&key, step).await.map(Outcome::into_inner)
     }
 }
+
+const STEP: &str = "idem step";
 
 /// What became of an interrupted attempt: the answer of `on_crash = recover(EXPR)`.
 ///

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 use tracing::Span;
 use tracing::field::display;
 
-use crate::engine::{Begun, Call, Claim, Kind, Policy, Request};
+use crate::engine::{Begun, Call, Claim, Front, Policy, Request};
 use crate::identity::{ANY, Digest, Hasher, Scope, Value};
 use crate::store::transaction::Transaction;
 use crate::{Attempt, Error, Id, Idempotency};
@@ -48,6 +48,10 @@ pub enum Fingerprint {
 
 /// What only the front end knows of a call.
 pub(crate) trait Source {
+    fn front(&self) -> Front {
+        Front::Function
+    }
+
     fn header(&self, _name: &str) -> Result<Value<'_>, Error> {
         Ok(Value::string(""))
     }
@@ -133,8 +137,7 @@ impl Options {
             Key::Header(name) => source.header(name)?,
             Key::Value(value) => value.as_ref().map_err(Error::clone)?.borrowed(),
         };
-        let (mut policy, mut kind) =
-            (self.policy, if self.is_token { Kind::Token } else { Kind::Key });
+        let (mut policy, mut is_token) = (self.policy, self.is_token);
         if key.is_blank() {
             if !self.optional {
                 return Err(self.key.missing());
@@ -143,15 +146,11 @@ impl Options {
                 return Ok((key, None));
             }
             // A lock or a transaction hangs on a claim, so the call gets a key that no retry has.
-            (key, kind, policy.ttl) = (Value::random(), Kind::Key, Duration::from_millis(1));
+            (key, is_token, policy.ttl) = (Value::random(), false, Duration::from_millis(1));
         }
 
         let scope = self.scope.as_ref().map_err(Error::clone)?;
-        let id = if kind == Kind::Token {
-            Id::of_token(scope, &key)
-        } else {
-            Id::new(operation, scope, &key)
-        };
+        let id = if is_token { Id::of_token(scope, &key) } else { Id::new(operation, scope, &key) };
         let caller = match scope {
             Scope::Global => ANY,
             Scope::Value(value) if !value.is_blank() => ANY,
@@ -164,11 +163,22 @@ impl Options {
             Fingerprint::Value(value) => value.as_ref().map_err(Error::clone)?.digest(),
         };
         // A token is issued for any operation, and then belongs to the first that uses it.
-        if kind == Kind::Token {
+        if is_token {
             fingerprint = Hasher::default().field(operation).field(fingerprint).finish();
         }
         let (request, transaction) = (Request { caller, fingerprint }, self.transaction);
-        Ok((key, Some(Call { id, kind, request, operation, policy, transaction })))
+        Ok((
+            key,
+            Some(Call {
+                id,
+                front: source.front(),
+                is_token,
+                request,
+                operation,
+                policy,
+                transaction,
+            }),
+        ))
     }
 }
 

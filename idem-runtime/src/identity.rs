@@ -10,7 +10,7 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
 
-use crate::{Error, json};
+use crate::{Error, json, lossy};
 
 /// The first 128 bits of a SHA-256 hash.
 pub(crate) type Digest = [u8; 16];
@@ -146,7 +146,9 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        Self::of_json(serde_json::to_vec(value).map_err(Error::misconfigured)?)
+        let mut written = Vec::with_capacity(64);
+        lossy::write_identity(&mut written, value).map_err(Error::misconfigured)?;
+        Self::of_json(written)
     }
 
     pub(crate) fn of_json(written: Vec<u8>) -> Result<Self, Error> {

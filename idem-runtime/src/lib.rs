@@ -36,6 +36,7 @@ mod idempotency;
 mod identity;
 mod json;
 mod limits;
+mod lossy;
 mod observe;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub mod openapi;

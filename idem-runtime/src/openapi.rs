@@ -68,7 +68,7 @@ mod with_aide {
     use aide::transform::TransformOperation;
     use aide::{OperationInput, OperationOutput};
 
-    use crate::http::{extract::Seen, handler::Answer};
+    use crate::http::{extract::First, extract::Seen, handler::Answer};
 
     /// For aide: `post_with(pay, documented("Idempotency-Key"))` adds that header and the refusals.
     pub fn documented(header: &str) -> impl Fn(TransformOperation<'_>) -> TransformOperation<'_> {
@@ -83,20 +83,25 @@ mod with_aide {
         }
     }
 
-    impl<T: OperationInput, const BUFFER: bool, const KEY: usize> OperationInput
-        for Seen<T, BUFFER, KEY>
-    {
-        fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-            T::operation_input(context, operation);
-        }
+    macro_rules! transparent {
+        ($wrapper:ident $(, $name:ident: $ty:ty)*) => {
+            impl<T: OperationInput, $(const $name: $ty),*> OperationInput for $wrapper<T, $($name),*> {
+                fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+                    T::operation_input(context, operation);
+                }
 
-        fn inferred_early_responses(
-            context: &mut GenContext,
-            operation: &mut Operation,
-        ) -> Vec<(Option<u16>, Response)> {
-            T::inferred_early_responses(context, operation)
-        }
+                fn inferred_early_responses(
+                    context: &mut GenContext,
+                    operation: &mut Operation,
+                ) -> Vec<(Option<u16>, Response)> {
+                    T::inferred_early_responses(context, operation)
+                }
+            }
+        };
     }
+
+    transparent!(First);
+    transparent!(Seen, BUFFER: bool, KEY: usize);
 
     impl<R: OperationOutput> OperationOutput for Answer<R> {
         type Inner = R::Inner;

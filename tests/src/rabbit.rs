@@ -19,7 +19,7 @@ impl Rabbit {
         let (dir, [port, peers, names]) = (TempDir::new().unwrap(), [(); 3].map(|()| free_port()));
         // Erlang would start its name server by itself, and leave it running.
         let mut epmd = Command::new("epmd");
-        epmd.args(["-address", "127.0.0.1", "-port", &names.to_string()]);
+        epmd.args(["-address", "127.0.0.1", "-port", &names.to_string()]).stderr(Stdio::null());
         let mut epmd = Process::start(epmd);
         epmd.listens(names).await;
 

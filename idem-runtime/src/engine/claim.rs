@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::gate::{Counted, Seat, Sighting};
 use super::record::{Owner, Record, Request};
 use super::settlement::Settlement;
-use super::{Call, Engine, Kind, Policy, lock};
+use super::{Call, Engine, Front, Policy, lock};
 use crate::store::transaction::{Began, Transaction};
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
@@ -50,7 +50,7 @@ pub(crate) struct Claim<'e> {
     pub(super) engine: &'e Engine,
     seat: Seat,
     running: Option<Counted>,
-    kind: Kind,
+    front: Front,
     pub(super) policy: Policy,
     request: Request,
     owner: Owner,
@@ -70,7 +70,7 @@ impl<'e> Claim<'e> {
             engine,
             seat,
             running: engine.gate.running.admit(engine.limits.running),
-            kind: call.kind,
+            front: call.front,
             policy: call.policy,
             request: call.request,
             owner: rand::random::<u128>().to_ne_bytes(),
@@ -97,15 +97,17 @@ impl<'e> Claim<'e> {
             };
         }
         self.vacancy = vacancy;
-        if self.kind == Kind::Lock {
+        if self.front == Front::Lock {
             self.vacancy.attempts = lock::last_fence(self.vacancy.attempts);
         }
         let (Policy { lease, ttl, .. }, operation) = (self.policy, call.operation);
         let (request, owner, attempt) = (self.request, self.owner, self.attempt());
-        self.record = Record::Claim { request, owner, attempt, ttl, operation }.encode();
+        self.record =
+            Record::Claim { request, owner, attempt, ttl, front: self.front, operation }.encode();
         let claim = Write {
             over: self.vacancy.over.clone(),
-            ..Write::claim(self.id(), self.record.clone(), lease + ttl)
+            claim: true,
+            ..self.write(self.record.clone(), lease + ttl)
         };
 
         let found = if let Some(connection) = call.transaction {
@@ -161,7 +163,7 @@ impl<'e> Claim<'e> {
 
     /// From here on, the body may have had an effect.
     pub(crate) fn start(&mut self) {
-        self.debt = if self.kind == Kind::Lock { Debt::Release } else { Debt::Crash };
+        self.debt = if self.front == Front::Lock { Debt::Release } else { Debt::Crash };
         if let Some(lock) = &mut self.lock {
             lock.start();
         }
@@ -175,7 +177,7 @@ impl<'e> Claim<'e> {
         while due < limit && self.transaction.is_none() {
             sleep_until(due).await;
             let (id, sent) = (self.id(), Instant::now());
-            let renewal = Write::replace(id, self.record.clone(), self.record.clone(), lease + ttl);
+            let renewal = self.write(self.record.clone(), lease + ttl);
             // A renewal that hangs must not hold up the next one.
             due = match timeout_at(limit.min(sent + lease / 3), self.engine.write(renewal)).await {
                 Ok(Ok(None)) => sent + lease / 3,
@@ -196,7 +198,7 @@ impl<'e> Claim<'e> {
             self.settle(Debt::Result(result)).await;
             return Ok(());
         };
-        let write = Write::replace(self.id(), self.record.clone(), result.clone(), self.policy.ttl);
+        let write = self.write(result.clone(), self.policy.ttl);
         let committed = Box::pin(self.engine.commit(&transaction, write)).await;
         self.seat.leave(|| committed.is_ok().then(|| Ok(Sighting::of(result))));
         committed
@@ -209,7 +211,7 @@ impl<'e> Claim<'e> {
 
     /// Marks the body as interrupted at once, rather than when its lease runs out.
     pub(crate) async fn crash(&mut self) -> Error {
-        self.settle(if self.kind == Kind::Lock { Debt::Release } else { Debt::Crash }).await;
+        self.settle(if self.front == Front::Lock { Debt::Release } else { Debt::Crash }).await;
         if self.transaction.is_some() {
             Error::RolledBack
         } else {
@@ -281,8 +283,15 @@ impl<'e> Claim<'e> {
             },
             (Debt::Withdrawal, _) => freed(*attempts),
         };
-        let write = Write::replace(self.id(), self.record.clone(), value, keep);
-        Some(Settlement { write, earlier: over.clone() })
+        Some(Settlement { write: self.write(value, keep), earlier: over.clone() })
+    }
+
+    /// A write that replaces this claim.
+    fn write(&self, value: Bytes, keep: Duration) -> Write {
+        Write {
+            may_block: self.front == Front::Lock,
+            ..Write::replace(self.id(), self.record.clone(), value, keep)
+        }
     }
 
     pub(crate) fn id(&self) -> Id {

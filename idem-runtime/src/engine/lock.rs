@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Begun, Call, Claim, Engine, Kind, Lent, OnCrash, Policy, Record, Request};
+use super::{Begun, Call, Claim, Engine, Front, Lent, OnCrash, Policy, Record, Request};
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
 
@@ -35,7 +35,8 @@ impl Engine {
         let policy = Policy { ttl: MEMORY, wait, on_crash: OnCrash::TakeOver, ..policy };
         let call = Call {
             id,
-            kind: Kind::Lock,
+            front: Front::Lock,
+            is_token: false,
             request: Request::ANY,
             operation: "lock",
             policy,
@@ -52,10 +53,8 @@ impl Engine {
     /// Holds the lock's row until the transaction ends.
     async fn lock_row(&self, id: Id, transaction: &Lent, wait: Duration) -> Result<u64, Error> {
         let mut transaction = transaction.lock().await;
-        // Even with no wait, the database needs time to answer.
-        let held = timeout(wait.max(Duration::from_millis(250)), transaction.lock(id)).await;
-        // Whatever failed, it was not committed.
-        let held = held.map_err(|_| Error::Locked)?.map_err(StoreError::refused)?;
+        let held = timeout(wait + self.limits.store_timeout, transaction.lock(id, wait)).await;
+        let held = held.map_err(StoreError::refused)??.ok_or(Error::Locked)?;
         let recorded = match &held {
             None => 0,
             Some(Entry { value, expires_in }) => match Record::decode(value) {
@@ -91,8 +90,6 @@ impl Claim<'_> {
                 self.lock = lock;
                 Ok(fence)
             }
-            // A rollback would queue behind the statement that still waits for the lock.
-            Err(error) if self.transaction.is_some() => Err(error),
             Err(error) => {
                 self.withdraw().await;
                 Err(error)

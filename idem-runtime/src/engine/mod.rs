@@ -31,8 +31,8 @@ pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
 use self::gate::{Counted, Gate, News, Seat, Sighting};
-pub(crate) use self::record::{Record, Request};
-use crate::store::{Store, StoreError, Write};
+pub(crate) use self::record::{Front, Record, Request};
+use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Limits};
 
 /// How an operation treats its keys.
@@ -61,18 +61,13 @@ pub enum OnCrash {
     TakeOver,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Key,
-    Token,
-    Lock,
-}
-
 /// One call with a key.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
     pub(crate) id: Id,
-    pub(crate) kind: Kind,
+    pub(crate) front: Front,
+    /// The key runs only if it was issued.
+    pub(crate) is_token: bool,
     pub(crate) request: Request,
     pub(crate) operation: &'a str,
     pub(crate) policy: Policy,
@@ -98,7 +93,7 @@ impl Call<'_> {
     fn judge(&self, seen: &Sighting) -> Result<Verdict, Error> {
         let Sighting::Record(record, left) = seen else { return Ok(Verdict::Wait) };
         let take = |attempts, crashed: bool| {
-            let lifetime = (self.kind == Kind::Token && !crashed).then_some(*left);
+            let lifetime = (self.is_token && !crashed).then_some(*left);
             Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime })
         };
         match Record::decode(record).ok_or(Error::RecordUnreadable(self.id))? {
@@ -179,7 +174,7 @@ impl Engine {
         claim: &mut Claim<'_>,
         call: &Call<'_>,
     ) -> Result<Option<Sighting>, Error> {
-        let is_token = call.kind == Kind::Token;
+        let is_token = call.is_token;
         let mut seen = if is_token { self.look(call.id).await? } else { None };
         // Each further round means that another process changed the record under us.
         for _ in 0..8 {
@@ -288,6 +283,15 @@ impl Engine {
     pub(crate) async fn issue(&self, id: Id, lifetime: Duration) -> Result<(), StoreError> {
         let issued = Record::Freed { owner: rand::random(), attempts: 0 }.encode();
         self.write(Write::claim(id, issued, lifetime)).await.map(drop)
+    }
+
+    /// Gives a result or a lapsed claim another `ttl` to live.
+    pub(crate) async fn prolong(&self, id: Id, ttl: Duration) -> Result<(), StoreError> {
+        let Some(Entry { value, expires_in }) = self.read(id).await? else { return Ok(()) };
+        if expires_in < ttl {
+            self.write(Write::replace(id, value.clone(), value, ttl)).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn drain(&self, limit: Duration) -> usize {

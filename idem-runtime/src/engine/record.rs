@@ -1,7 +1,7 @@
 //! The bytes that a store keeps for a key.
 //!
 //! ```text
-//! claim   version  1  caller:16  fingerprint:16  owner:16  attempt:8  ttl in ms:8  operation
+//! claim   version  1  caller:16  fingerprint:16  owner:16  attempt:8  ttl in ms:8  front  operation
 //! result  version  2  caller:16  fingerprint:16  payload
 //! freed   version  3  owner:16  attempts so far:8
 //! ```
@@ -26,6 +26,14 @@ pub(crate) struct Request {
     pub(crate) fingerprint: Digest,
 }
 
+/// What kind of body a claim is for, and so what its result must look like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Front {
+    Handler,
+    Function,
+    Lock,
+}
+
 /// A random token, which makes each owner's claim differ from every other.
 pub(crate) type Owner = [u8; 16];
 
@@ -40,6 +48,7 @@ pub(crate) enum Record<'a> {
         owner: Owner,
         attempt: u64,
         ttl: Duration,
+        front: Front,
         operation: &'a str,
     },
     Result {
@@ -61,11 +70,12 @@ impl<'a> Record<'a> {
 
     pub(crate) fn encode(&self) -> Bytes {
         match *self {
-            Self::Claim { request, owner, attempt, ttl, operation } => {
-                let mut out = request.header(CLAIM, 32 + operation.len());
+            Self::Claim { request, owner, attempt, ttl, front, operation } => {
+                let mut out = request.header(CLAIM, 33 + operation.len());
                 out.put_slice(&owner);
                 out.put_u64(attempt);
                 out.put_u64(ttl.as_millis().try_into().unwrap_or(u64::MAX));
+                out.put_u8(front as u8);
                 out.put_slice(operation.as_bytes());
                 out.into()
             }
@@ -86,6 +96,8 @@ impl<'a> Record<'a> {
                 owner: sixteen(input)?,
                 attempt: input.try_get_u64().ok()?,
                 ttl: Duration::from_millis(input.try_get_u64().ok()?),
+                front: *[Front::Handler, Front::Function, Front::Lock]
+                    .get(usize::from(input.try_get_u8().ok()?))?,
                 operation: str::from_utf8(input).ok()?,
             },
             RESULT => Self::Result { request: Request::decode(input)?, payload: input },
@@ -137,7 +149,7 @@ mod tests {
         fn records_read_back(caller: Digest, fingerprint: Digest, owner: Owner, n: u64, ms: u64, text: String) {
             let (request, ttl) = (Request { caller, fingerprint }, Duration::from_millis(ms));
             for record in [
-                Record::Claim { request, owner, attempt: n, ttl, operation: &text },
+                Record::Claim { request, owner, attempt: n, ttl, front: Front::Function, operation: &text },
                 Record::Result { request, payload: text.as_bytes() },
                 Record::Freed { owner, attempts: n },
             ] {

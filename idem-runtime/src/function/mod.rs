@@ -17,6 +17,7 @@ use tracing::Instrument;
 pub use self::operation::{Operation, Outcome};
 use crate::front::{Admission, Ending, Evaluated, Grant, Options, Payload};
 use crate::identity::Value;
+use crate::lossy::{self, Losses};
 use crate::{Error, Id, Idempotency, ambient, observe};
 
 const OK: u8 = 3;
@@ -223,7 +224,7 @@ pub trait Stored: Sized {
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Stored for T {
     fn encode(&self) -> Option<Vec<u8>> {
-        serde_json::to_vec(self).ok()
+        serde_json::to_vec(self).ok().filter(|_| !Losses::of(self).meaning)
     }
 
     fn decode(json: &[u8]) -> Option<Self> {
@@ -262,7 +263,7 @@ pub trait Argument {
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + ?Sized> Argument for T {
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
-        serde_json::to_writer(out, self)
+        lossy::write_identity(out, self)
     }
 }
 

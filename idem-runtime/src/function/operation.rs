@@ -57,7 +57,7 @@ pub struct Operation {
     pub(super) name: Cow<'static, str>,
     scope: Option<Evaluated>,
     fingerprint: Option<Evaluated>,
-    policy: Policy,
+    pub(crate) policy: Policy,
 }
 
 impl Idempotency {

@@ -21,6 +21,20 @@ use super::layer::Handover;
 #[derive(Debug)]
 pub struct Seen<T, const BUFFER: bool, const KEY: usize>(pub T, pub Box<Head>);
 
+/// A handler's first extractor, if it has several. It takes over from the protecting layer before
+/// any can reject the request, which the layer would record.
+#[derive(Debug)]
+pub struct First<T>(pub T);
+
+impl<S: Sync, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
+    type Rejection = T::Rejection;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, T::Rejection> {
+        Handover::take_from(parts);
+        T::from_request_parts(parts, state).await.map(Self)
+    }
+}
+
 /// Marks the impl for extractors that do not read the body.
 #[derive(Debug)]
 pub enum ViaParts {}
@@ -75,7 +89,7 @@ where
 }
 
 fn head(parts: &Parts, key_length: usize) -> Box<Head> {
-    parts.extensions.get().inspect(|layer: &&Handover| layer.take());
+    Handover::take_from(parts);
     Head::new(parts, |name| name.as_str().len() == key_length)
 }
 

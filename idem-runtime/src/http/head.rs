@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::caller::{self, API_KEY};
 use super::{fingerprint, key};
+use crate::engine::Front;
 use crate::front::Source;
 use crate::identity::{Digest, Value};
 use crate::{Error, Id, Idempotency, ambient};
@@ -76,6 +77,10 @@ impl Head {
 }
 
 impl Source for Head {
+    fn front(&self) -> Front {
+        Front::Handler
+    }
+
     fn header(&self, name: &str) -> Result<Value<'_>, Error> {
         let headers =
             self.headers.iter().filter(|(kept, _)| kept.as_str().eq_ignore_ascii_case(name));

@@ -138,7 +138,8 @@ impl ProtectLayer {
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
         let handover = Handover::default();
-        parts.extensions.insert(handover.clone()).inspect(|outer| outer.take());
+        Handover::take_from(&parts);
+        parts.extensions.insert(handover.clone());
         let mut request = Request::from_parts(parts, body);
         if head.header(self.header.as_str()).is_ok_and(|key| key.is_blank()) {
             if self.optional {
@@ -194,8 +195,8 @@ impl ProtectLayer {
 pub(super) struct Handover(Arc<AtomicBool>);
 
 impl Handover {
-    pub(super) fn take(&self) {
-        self.0.store(true, Relaxed);
+    pub(super) fn take_from(request: &Parts) {
+        request.extensions.get().inspect(|Self(is_taken)| is_taken.store(true, Relaxed));
     }
 
     fn is_taken(&self) -> bool {

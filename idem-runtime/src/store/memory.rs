@@ -31,7 +31,7 @@ const SWEEP_EVERY: Duration = Duration::from_millis(500);
 pub struct MemoryStore(Arc<Records>);
 
 struct Records {
-    /// Fresh claims, which are nearly always replaced before moka's upkeep would pay off.
+    /// Claims since the last sweep. Most are replaced before moka's upkeep would pay off.
     claims: [Mutex<HashMap<Id, Held>>; SHARDS],
     /// Everything else. An id is in at most one of the two.
     cache: moka::sync::Cache<Id, Held, RandomState>,
@@ -136,9 +136,8 @@ impl MemoryStore {
 /// Frees expired records until the store is dropped. An idle moka cache frees nothing by itself.
 fn sweep(records: &Weak<Records>) {
     while let Some(records) = records.upgrade() {
-        let now = clock(Instant::now());
         for claims in &records.claims {
-            claims.lock().retain(|_, held| held.expires > now);
+            claims.lock().drain().for_each(|(id, held)| records.cache.insert(id, held));
         }
         let counted = records.used.load(SeqCst);
         records.cache.run_pending_tasks();
@@ -151,7 +150,7 @@ fn sweep(records: &Weak<Records>) {
 
 impl Store for MemoryStore {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
-        let Write { id, value, keep, over, claim } = write;
+        let Write { id, value, keep, over, claim, .. } = write;
         let Records { cache, budget, used, .. } = &*self.0;
         let mut claims = self.claims(id).lock();
         let now = clock(Instant::now());

@@ -116,12 +116,15 @@ pub struct Write {
     /// A body starts if this write succeeds, so it must be as durable as the store can make it.
     /// A full store may refuse a claim on an absent id, and must accept every other write.
     pub claim: bool,
+    /// A transaction may hold the row for long, so no other write should share its statement.
+    #[cfg_attr(not(feature = "sql"), allow(dead_code))]
+    pub(crate) may_block: bool,
 }
 
 impl Write {
     /// A claim on an absent id.
     pub fn claim(id: Id, value: impl Into<Bytes>, keep: Duration) -> Self {
-        Self { id, value: value.into(), keep, over: None, claim: true }
+        Self { id, value: value.into(), keep, over: None, claim: true, may_block: false }
     }
 
     /// A write that replaces `over`.
@@ -131,7 +134,14 @@ impl Write {
         value: impl Into<Bytes>,
         keep: Duration,
     ) -> Self {
-        Self { id, value: value.into(), keep, over: Some(over.into()), claim: false }
+        Self {
+            id,
+            value: value.into(),
+            keep,
+            over: Some(over.into()),
+            claim: false,
+            may_block: false,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the engine needs of a store that can commit a record with a body's own writes.
 
 use std::any::{Any, TypeId};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -32,8 +33,8 @@ pub trait Transaction: Send {
     /// `None` once the transaction has ended.
     fn connection(&mut self) -> Option<&mut dyn Any>;
 
-    /// Waits for the id's row and holds it to the end. Returns what it holds.
-    fn lock(&mut self, id: Id) -> Reply<'_, Option<Entry>>;
+    /// Holds the id's row to the end, and returns what is in it; or `None` if `wait` ran out.
+    fn lock(&mut self, id: Id, wait: Duration) -> Reply<'_, Option<Option<Entry>>>;
 
     /// Writes to a row that this transaction holds.
     fn replace(&mut self, write: Write) -> Reply<'_, ()>;

@@ -101,6 +101,26 @@ async fn sentinel_replaces_a_living_primary() {
 }
 
 #[tokio::test]
+async fn a_minority_of_sentinels_cannot_vouch_for_a_lone_primary() {
+    let mut group = Sentinels::start().await;
+    group.sentinels.truncate(1);
+    let url = group.url().replace(
+        "/shop",
+        &format!(",127.0.0.1:{0},127.0.0.1:{0}/shop", idem_tests::process::free_port()),
+    );
+    let (_, app) = crate::redis::serve(&url).await;
+    persist(|| app.post("/pay", "replicated")).await.ran(200);
+    group.servers[1].process.kill();
+    until("the replica to be missed", async || {
+        group.servers[0].shows("INFO replication", "connected_slaves:0").await
+    })
+    .await;
+    for key in ["a", "b", "c"] {
+        app.post("/pay", key).await.refused(503, "store_unavailable");
+    }
+}
+
+#[tokio::test]
 async fn a_cluster_loses_one_primary_and_another_freezes() {
     let mut cluster = Cluster::start().await;
     let nodes = pair(&cluster.url()).await;

@@ -63,7 +63,9 @@ async fn a_claim_and_a_result() {
     assert_eq!(id, ID);
     assert_eq!(
         claim,
-        format!("0101{CALLER}{JSON_FINGERPRINT}{owner}000000000000000100000000001b7740{operation}")
+        format!(
+            "0101{CALLER}{JSON_FINGERPRINT}{owner}000000000000000100000000001b774000{operation}"
+        )
     );
     assert_eq!(record, result());
 }

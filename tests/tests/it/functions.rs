@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::store::{MemoryStore, Store};
+use idem_runtime::store::{MemoryStore, Store, Write};
 use idem_runtime::{Attempt, Error, Idempotency, Limits, Outcome, Recovery, idempotent_fn};
 use idem_tests::app::World;
 use idem_tests::hooked::Hooked;
@@ -78,6 +78,11 @@ async fn a_method_runs_once_per_key_and_compares_its_arguments() {
         set_aside("key_reused")
     );
     assert_eq!(service.ship(&Order { id: None, ..ORDER }, map()).await, set_aside("key_missing"));
+
+    assert_eq!(
+        service.ship(&ORDER, std::collections::HashSet::from([1])).await,
+        set_aside("misconfigured")
+    );
 
     let other_type = Service { idem: service.idem, world: service.world, _kind: 0_u8 };
     assert_eq!(other_type.ship(&ORDER, map()).await, Ok(2));
@@ -171,6 +176,11 @@ async fn results_round_trip_or_else_still_mark_the_key() {
         operation.once("unwritable", tuple_keys()).await.unwrap_err().code(),
         "not_replayable"
     );
+    assert!(operation.once("lossy", async { Some(()) }).await.is_ok());
+    assert_eq!(
+        operation.once("lossy", async { Some(()) }).await.unwrap_err().code(),
+        "not_replayable"
+    );
     assert!(operation.once("large", async { "x".repeat(99) }).await.is_ok());
     assert_eq!(
         operation.once("large", async { String::new() }).await.unwrap_err().code(),
@@ -184,7 +194,7 @@ async fn a_redelivery_is_never_ok_for_a_first_delivery_that_fails() {
     service.world.hold(1);
     let impatient = async {
         service.world.started(1).await;
-        let name = format!("{}::Service<()>::consume", module_path!());
+        let name = format!("{}::Service::consume", module_path!());
         let operation = service.idem.operation(name).fingerprint(&1).wait(Duration::ZERO);
         let refusal = operation.try_once::<usize, Failure>(&1, async { unreachable!() }).await;
         service.world.release();
@@ -243,6 +253,34 @@ async fn a_body_resumes_after_its_finished_steps() {
     assert_eq!(
         (checkout(&service, "cut").await, service.world.runs()),
         (set_aside("outcome_unknown"), 7)
+    );
+}
+
+#[tokio::test]
+async fn a_finished_step_outlasts_retries_and_refuses_another_request() {
+    #[idempotent_fn(key = id, on_error = retry, store = service.idem, fingerprint = note)]
+    async fn checkout(
+        service: &Service,
+        id: u8,
+        note: &str,
+        attempt: Attempt,
+    ) -> Result<(), Failure> {
+        attempt.step("charge", async { Ok::<_, Failure>(service.world.effect().await) }).await?;
+        Err(Failure::Busy)
+    }
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let service = Service { idem, ..service() };
+    assert_eq!(checkout(&service, 1, "first").await, Err(Failure::Busy));
+    let step = store.writes.lock().unwrap()[2].clone();
+    let nearly_expired =
+        Write::replace(step.id, step.value.clone(), step.value, Duration::from_secs(600));
+    assert_eq!(store.write(nearly_expired).await.unwrap(), None);
+
+    assert_eq!(checkout(&service, 1, "first").await, Err(Failure::Busy));
+    assert!(store.read(step.id).await.unwrap().unwrap().expires_in > Duration::from_secs(3600));
+    assert_eq!(
+        (checkout(&service, 1, "changed").await, service.world.runs()),
+        (set_aside("key_reused"), 1)
     );
 }
 

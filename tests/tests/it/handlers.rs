@@ -234,6 +234,15 @@ async fn other_attributes_above_or_below() {
         format!("{} {}", world.effect().await, point.x)
     }
     protects(post(named), "1 1").await;
+
+    #[idempotent]
+    #[axum::debug_handler]
+    async fn only_state(State(_): State<World>) {}
+    #[idempotent]
+    #[axum::debug_handler]
+    async fn supplied(State(_): State<World>, _: idem_runtime::Attempt, _: String) {}
+    protects(post(only_state), "").await;
+    protects(post(supplied), "").await;
 }
 
 #[tokio::test]

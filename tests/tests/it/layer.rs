@@ -93,3 +93,13 @@ async fn a_handler_with_the_attribute_is_protected_once_by_its_own_options() {
     let results = records.iter().filter(|record| record.state != idem_runtime::admin::State::Free);
     assert_eq!((app.runs(), results.count()), (1, 1));
 }
+
+#[tokio::test]
+async fn it_does_not_record_the_rejections_of_a_handler_with_the_attribute() {
+    #[idem_runtime::idempotent]
+    async fn own(_: idem_runtime::http::IfMatch, _: String) {}
+    let idem = Idempotency::memory();
+    let app = App::serve(&idem, pay(any(own)).layer(idem.protect(Callers::global()))).await;
+    app.post("/pay", "k").await.refused(428, "version_required");
+    app.post("/pay", "k").header("if-match", "1").await.ran(200);
+}

@@ -91,3 +91,10 @@ async fn a_value_written_over_an_expired_one_is_not_evicted_with_it() {
         assert_eq!(store.read(id(number)).await.unwrap().unwrap().value, "new");
     }
 }
+
+#[tokio::test]
+async fn tokens_count_against_the_budget() {
+    let idem = Idempotency::new(MemoryStore::with_budget(1000));
+    until("a refusal", async || idem.issue_token(&1, Duration::from_secs(3600)).await.is_err())
+        .await;
+}

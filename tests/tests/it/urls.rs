@@ -30,6 +30,7 @@ async fn a_bad_url_names_its_fault_and_never_its_password() {
         ("postgres://u:1/hunter2@HOST/db", "percent-encode"),
         ("postgres://HOST?hunter2@HOST/db", "%3F"),
         ("mysql://u:hunter2@HOST/db?connections=0", "above zero"),
+        ("postgres://HOST/db?sslpassword=hunter2", "unknown setting"),
         ("sqlite://:memory:", "name a file"),
         ("sqlite:///no/such/folder/idem.db", "unable to open"),
         ("redis+cluster://:hunter2@HOST,HOST", "check its address"),

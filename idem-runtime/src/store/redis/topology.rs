@@ -237,7 +237,9 @@ async fn survey_sentinels(
     let (first, others) = answers.await?;
     let all = || others.iter().chain([&first]);
     let (.., newest) = all().max_by_key(|(epoch, settled, _)| (epoch, settled)).unwrap_or(&first);
-    let agreed = all().all(|(_, settled, info)| *settled || info.addr() != newest.addr());
+    // A minority may be cut off with the old primary, while the rest promote its replica.
+    let agreed = all().count() > sentinels.len() / 2
+        && all().all(|(_, settled, info)| *settled || info.addr() != newest.addr());
     Ok(Survey::of_one(newest.clone(), agreed))
 }
 

@@ -119,7 +119,9 @@ driver!(Any, AnyConnection, |connection| connection.backend_name());
 pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
     let Some(error) = error.as_database_error() else { return false };
     let code = error.code().unwrap_or_default();
-    // Class 40 is a deadlock or a serialization failure. MySQL gives `NOWAIT` no class of its own.
+    // Class 40 is a deadlock or a serialization failure, and 55P03 is Postgres's lock timeout.
+    // MySQL gives its own no code that tells them from other errors.
     (code.len() == 5 && code.starts_with("40"))
+        || code == "55P03"
         || ["Lock wait timeout", "NOWAIT"].iter().any(|text| error.message().contains(text))
 }

@@ -1,5 +1,7 @@
 //! The SQL that differs between databases. Every statement takes a list of rows, in one round trip.
 
+use std::time::Duration;
+
 use crate::SetupError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,6 +193,28 @@ impl Statements {
         match self.dialect {
             Dialect::MySql => insert + " ON DUPLICATE KEY UPDATE id = id",
             _ => format!("{insert} ON CONFLICT (id) DO UPDATE SET value = {}.value", self.table),
+        }
+    }
+
+    /// A statement that makes the server give up on a lock after `wait`, and one that undoes it.
+    pub(super) fn lock_timeout(&self, wait: Duration) -> (String, &'static str) {
+        let millis = wait.as_millis().clamp(1, i32::MAX as u128);
+        match self.dialect {
+            Dialect::Postgres => (
+                format!(
+                    "SELECT set_config('idem.lock_timeout', current_setting('lock_timeout'), true); SET LOCAL lock_timeout = {millis}"
+                ),
+                "SELECT set_config('lock_timeout', current_setting('idem.lock_timeout'), true)",
+            ),
+            Dialect::MySql => (
+                format!(
+                    "SET @idem_wait = @@innodb_lock_wait_timeout, innodb_lock_wait_timeout = {}",
+                    millis.div_ceil(1000)
+                ),
+                "SET innodb_lock_wait_timeout = @idem_wait",
+            ),
+            // The transaction already holds the whole database.
+            Dialect::Sqlite => ("SELECT 1".to_owned(), "SELECT 1"),
         }
     }
 

@@ -170,7 +170,15 @@ impl<DB: Driver> Table<DB> {
 
 impl<DB: Database> Store for SqlStore<DB> {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
-        Ok(self.call(Call::Write(write)).await?.map(|entry| entry.value))
+        let found = if write.may_block {
+            // Spawned, so that its time limit closes the connection even if the caller has gone.
+            let table = Arc::clone(&self.table);
+            let alone = tokio::spawn(async move { table.answer(&[Call::Write(write)]).await });
+            alone.await.map_err(StoreError::uncertain)??.pop().flatten()
+        } else {
+            self.call(Call::Write(write)).await?
+        };
+        Ok(found.map(|entry| entry.value))
     }
 
     async fn read(&self, id: Id) -> Answer {

@@ -1,6 +1,7 @@
 //! A claim written, completed and committed in the body's own transaction.
 
 use std::any::{Any, TypeId};
+use std::time::Duration;
 
 use sqlx::error::ErrorKind;
 use tokio::sync::OwnedSemaphorePermit;
@@ -81,17 +82,23 @@ impl<DB: Driver> Transaction for Open<DB> {
         Some(self.transaction.as_deref_mut()?)
     }
 
-    fn lock(&mut self, id: Id) -> Reply<'_, Option<Entry>> {
+    fn lock(&mut self, id: Id, wait: Duration) -> Reply<'_, Option<Option<Entry>>> {
         Box::pin(async move {
             let connection = self.transaction.as_deref_mut().ok_or_else(ended)?;
+            let (limit, restore) = self.sql.lock_timeout(wait);
             let held = async {
+                DB::script(connection, limit).await?;
                 let twice = [(); 2].map(|()| Argument::Bytes(id.as_bytes()));
                 DB::execute(connection, Statement::new(self.sql.lock(), twice)?).await?;
                 // On MySQL a plain read would fix the snapshot, and could see an old one.
                 let current = if self.sql.dialect == Dialect::MySql { " FOR UPDATE" } else { "" };
                 rows::select::<DB>(connection, self.sql.select(1) + current, &[id]).await
             };
-            Ok(held.await.map_err(StoreError::refused)?.remove(&id).flatten())
+            match (held.await, DB::script(connection, restore.to_owned()).await) {
+                (Ok(mut held), Ok(())) => Ok(Some(held.remove(&id).flatten())),
+                (Err(error), _) if is_conflict(&error) => Ok(None),
+                (Err(error), _) | (_, Err(error)) => Err(StoreError::refused(error)),
+            }
         })
     }
 

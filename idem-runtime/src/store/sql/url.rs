@@ -11,32 +11,17 @@ use crate::SetupError;
 use crate::connect::{StoreUrl, invalid};
 
 /// The parameters that sqlx reads. It would log any other, value and all.
-const DRIVER_SETTINGS: [&str; 17] = [
-    "application_name",
-    "cache",
-    "charset",
-    "collation",
-    "dbname",
-    "host",
-    "hostaddr",
-    "mode",
-    "options",
-    "password",
-    "port",
-    "socket",
-    "ssl",
-    "statement-cache-capacity",
-    "timezone",
-    "user",
-    "vfs",
-];
+const DRIVER_SETTINGS: &str = "application_name cache charset collation dbname host hostaddr mode options \
+    password port socket ssl-ca ssl-cert ssl-key ssl-mode ssl-root-cert sslca sslcert sslkey sslmode \
+    sslrootcert statement-cache-capacity time-zone timezone user vfs";
 
 impl<DB: Database> SqlStore<DB> {
     pub(crate) async fn from_url(mut url: StoreUrl<'_>) -> Result<Self, SetupError> {
         let prefix = url.setting("prefix", "text")?.unwrap_or_else(|| PREFIX.to_owned());
         let connections: Option<NonZeroU32> = url.setting("connections", "a number above zero")?;
-        let is_drivers =
-            |pair: &mut &str| DRIVER_SETTINGS.iter().any(|name| pair.starts_with(name));
+        let is_drivers = |pair: &mut &str| {
+            DRIVER_SETTINGS.split(' ').any(|name| pair.split(['=', '[']).next() == Some(name))
+        };
         let mut query: Vec<_> = url.pairs.extract_if(.., is_drivers).collect();
         url.no_other_settings()?;
 

@@ -155,6 +155,10 @@ async fn transactions() {
     the_ending_decides_what_commits(&database).await;
     a_hung_body_is_rolled_back(&database).await;
     a_lock_is_held_until_the_commit(&database).await;
+    // SQLite's transaction holds the whole database, so there is no waiting for one row.
+    if database.port != 0 {
+        giving_up_on_a_lock_frees_the_key_and_the_connection(&database).await;
+    }
     for level in isolation_levels(&database) {
         database.run(&level).await;
         duplicates_wait_without_a_connection(&database).await;
@@ -220,6 +224,31 @@ async fn a_lock_is_held_until_the_commit(database: &Database) {
         .collect();
     turns.sort_by_key(|(_, fence)| *fence);
     assert!(turns.iter().map(|(count, _)| *count).eq(0..30), "{turns:?}");
+}
+
+async fn giving_up_on_a_lock_frees_the_key_and_the_connection(database: &Database) {
+    #[idempotent(transaction = _tx, lock = "held", wait = "20ms")]
+    async fn holder(_tx: &mut Connection, world: Counted, attempt: Attempt) -> Result<String, ()> {
+        world.effect().await;
+        Ok(attempt
+            .step("step", async { Ok::<_, idem_runtime::Error>(()) })
+            .await
+            .unwrap_err()
+            .code()
+            .to_owned())
+    }
+    let idem = Idempotency::new(store(database, 2).await);
+    let app = App::serve(&idem, pay(post(holder)).route("/free", counted!())).await;
+    app.world.hold(1);
+    let first = app.post("/pay", "first").spawn();
+    app.world.started(1).await;
+    for _ in 0..2 {
+        app.post("/pay", "second").await.refused(409, "locked");
+    }
+    app.post("/free", "k").await.ran(200);
+    app.world.release();
+    assert_eq!(first.await.unwrap().text(), "misconfigured", "a transaction has no steps");
+    app.post("/pay", "second").await.ran(200);
 }
 
 async fn duplicates_wait_without_a_connection(database: &Database) {
