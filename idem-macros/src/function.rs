@@ -62,12 +62,16 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     let block = if is_boxed { quote!((#body)) } else { options.block(function) };
     let (run, done) = (quote!(#private::Some(#block.await)), quote!(#private::Some(#result)));
     let closure = options.closure(function, &run, &done, &quote!(#private::unknown()));
-    let call = quote_spanned!(inside(&output)=> call::<#output, _>);
+    // On the return type, so that rustc reports a bad one once.
+    let (call, awaited) = (
+        quote_spanned!(inside(&output)=> call::<#output, _>),
+        quote_spanned!(inside(&output)=> .await),
+    );
     let mut statements = quote! {
         #fingerprinted
         #bindings
         let #evaluated = #options_value;
-        #private::#call(&#evaluated, #private::type_name_of_val(&|| ()), #errors, #closure).await
+        #private::#call(&#evaluated, #private::type_name_of_val(&|| ()), #errors, #closure) #awaited
     };
     if is_boxed {
         statements = quote!(#private::Box::pin(async move { #statements }));

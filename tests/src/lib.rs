@@ -37,3 +37,16 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 pub fn size(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |size| size.parse().expect("a whole number"))
 }
+
+/// Makes the examples in the manual doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/functions.md")]
+#[doc = include_str!("../../docs/guards.md")]
+#[doc = include_str!("../../docs/operations.md")]
+#[doc = include_str!("../../docs/options.md")]
+#[doc = include_str!("../../docs/responses.md")]
+#[doc = include_str!("../../docs/routers.md")]
+#[doc = include_str!("../../docs/stores.md")]
+#[doc = include_str!("../../docs/transactions.md")]
+struct Manual;
