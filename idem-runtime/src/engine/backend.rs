@@ -17,6 +17,7 @@ pub(crate) trait Backend: Send + Sync {
     fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page>;
     fn check(&self) -> Reply<'_, Vec<Finding>>;
     fn is_shared(&self) -> bool;
+    fn peek(&self, id: Id) -> Option<Bytes>;
     fn transactions(&self) -> Option<&dyn Transactions>;
 }
 
@@ -39,6 +40,10 @@ impl<S: Store> Backend for S {
 
     fn is_shared(&self) -> bool {
         Store::is_shared(self)
+    }
+
+    fn peek(&self, id: Id) -> Option<Bytes> {
+        Store::peek(self, id)
     }
 
     fn transactions(&self) -> Option<&dyn Transactions> {

@@ -133,7 +133,7 @@ impl Engine {
 
     /// Claims the call's key, or waits for the result of the call that did.
     pub(crate) async fn begin(&self, call: &Call<'_>) -> Result<Begun<'_>, Error> {
-        if let Some(record) = self.cache.get(call.id)
+        if let Some(record) = self.store.peek(call.id).or_else(|| self.cache.get(call.id))
             && let Verdict::Replay(payload) = call.judge(&Sighting::of(record))?
         {
             return Ok(Begun::Replay(payload));

@@ -128,6 +128,11 @@ impl MemoryStore {
         self.0.used.load(SeqCst)
     }
 
+    fn cached(&self, id: Id) -> Option<Held> {
+        // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
+        self.0.cache.contains_key(&id).then(|| self.0.cache.get(&id))?
+    }
+
     fn claims(&self, id: Id) -> &Mutex<HashMap<Id, Held>> {
         &self.0.claims[usize::from(id.as_bytes()[0]) % SHARDS]
     }
@@ -157,8 +162,7 @@ impl Store for MemoryStore {
 
         let held = claims.get(&id).cloned();
         let claimed = held.is_some();
-        // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
-        let held = held.or_else(|| cache.contains_key(&id).then(|| cache.get(&id))?);
+        let held = held.or_else(|| self.cached(id));
         match held.filter(|held| held.expires > now) {
             Some(held) if over.as_deref() != Some(held.value.as_ref()) => {
                 return Ok(Some(Bytes::from_owner(held.value)));
@@ -195,7 +199,7 @@ impl Store for MemoryStore {
 
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
         let claims = self.claims(id).lock();
-        let held = claims.get(&id).cloned().or_else(|| self.0.cache.get(&id));
+        let held = claims.get(&id).cloned().or_else(|| self.cached(id));
         let entry = held.map(|held| Entry {
             expires_in: held.left(Instant::now()),
             value: Bytes::from_owner(held.value),
@@ -216,6 +220,10 @@ impl Store for MemoryStore {
 
     async fn check(&self) -> Result<Vec<Finding>, StoreError> {
         Ok(vec![Finding::new("persistence", false, "records live in one process, and end with it")])
+    }
+
+    fn peek(&self, id: Id) -> Option<Bytes> {
+        self.cached(id).map(|held| Bytes::from_owner(held.value))
     }
 
     fn is_shared(&self) -> bool {

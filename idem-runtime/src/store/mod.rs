@@ -53,6 +53,11 @@ pub trait Store: Send + Sync + 'static {
         true
     }
 
+    /// What `id` holds, if that is known at no cost. It spares a replay the work of a claim.
+    fn peek(&self, _id: Id) -> Option<Bytes> {
+        None
+    }
+
     /// Lists some ids, starting where the page that gave `after` ended. Only `idem list` needs it.
     ///
     /// Pages may repeat ids, and include expired ones.
@@ -86,6 +91,10 @@ impl<S: Store> Store for Arc<S> {
 
     fn is_shared(&self) -> bool {
         S::is_shared(self)
+    }
+
+    fn peek(&self, id: Id) -> Option<Bytes> {
+        S::peek(self, id)
     }
 
     fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {

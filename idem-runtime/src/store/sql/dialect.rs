@@ -71,38 +71,35 @@ impl Statements {
         schema.replace("idem_records", &self.table)
     }
 
-    /// Takes id, value and lifetime for each row. Skips ids that have a row, expired or not.
+    /// Takes value, lifetime and id for each row. Skips ids that have a row, expired or not.
     pub(super) fn insert(&self, rows: usize) -> String {
-        let (table, values) =
-            (&self.table, list(&format!("(?, ?, {} + ?)", self.dialect.now()), rows, ", "));
+        let into = format!("INTO {} (value, expires_at, id)", self.table);
+        let values = list(&format!("(?, {} + ?, ?)", self.dialect.now()), rows, ", ");
         match self.dialect {
-            Dialect::MySql => {
-                format!("INSERT IGNORE INTO {table} (id, value, expires_at) VALUES {values}")
-            }
-            _ => format!(
-                "INSERT INTO {table} (id, value, expires_at) VALUES {values} ON CONFLICT DO NOTHING"
-            ),
+            Dialect::MySql => format!("INSERT IGNORE {into} VALUES {values}"),
+            _ => format!("INSERT {into} VALUES {values} ON CONFLICT DO NOTHING"),
         }
     }
 
-    /// Takes id, value, lifetime and the value to replace, for each row.
+    /// Takes value, lifetime, id and the value to replace, for each row.
     pub(super) fn update(&self, rows: usize) -> String {
         let (table, now) = (&self.table, self.dialect.now());
-        if rows == 1 && self.dialect != Dialect::MySql {
-            // Planned far faster than the join. These two let a parameter be named by its number.
-            let set = format!("SET value = $2, expires_at = {now} + $3");
+        let set = |value, keep| format!("SET value = {value}, expires_at = {now} + {keep}");
+        let holds = |over| format!("(r.value = {over} OR r.expires_at <= {now})");
+        if rows == 1 {
             return format!(
-                "UPDATE {table} {set} WHERE id = $1 AND (value = $4 OR expires_at <= {now})"
+                "UPDATE {table} AS r {} WHERE id = ? AND {}",
+                set("?", "?"),
+                holds("?")
             );
         }
-        let set = format!("SET value = w.column2, expires_at = {now} + w.column3");
-        let replaceable = format!("(r.value = w.column4 OR r.expires_at <= {now})");
+        let (set, holds) = (set("w.column1", "w.column2"), holds("w.column4"));
         match self.dialect {
-            Dialect::MySql => format!("UPDATE {} {set} WHERE {replaceable}", self.joined(rows, 4)),
+            Dialect::MySql => format!("UPDATE {} {set} WHERE {holds}", self.joined(rows, 4, 3)),
             _ => {
                 let values = list("(?, ?, ?, ?)", rows, ", ");
                 format!(
-                    "UPDATE {table} AS r {set} FROM (VALUES {values}) AS w WHERE r.id = w.column1 AND {replaceable}"
+                    "UPDATE {table} AS r {set} FROM (VALUES {values}) AS w WHERE r.id = w.column3 AND {holds}"
                 )
             }
         }
@@ -136,7 +133,7 @@ impl Statements {
         let (table, now) = (&self.table, self.dialect.now());
         match self.dialect {
             Dialect::MySql => {
-                format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, 1))
+                format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, 1, 1))
             }
             _ => format!(
                 "DELETE FROM {table} WHERE id IN ({}) AND expires_at <= {now}",
@@ -146,11 +143,11 @@ impl Statements {
     }
 
     /// MySQL locks every row that it reads on the way, so it must be held to the primary key.
-    fn joined(&self, rows: usize, columns: usize) -> String {
+    fn joined(&self, rows: usize, columns: usize, id: usize) -> String {
         let row: Vec<_> = (1..=columns).map(|column| format!("? AS column{column}")).collect();
         let values = list(&format!("SELECT {}", row.join(", ")), rows, " UNION ALL ");
         format!(
-            "({values}) AS w STRAIGHT_JOIN {} AS r FORCE INDEX (PRIMARY) ON r.id = w.column1",
+            "({values}) AS w STRAIGHT_JOIN {} AS r FORCE INDEX (PRIMARY) ON r.id = w.column{id}",
             self.table
         )
     }
@@ -175,12 +172,12 @@ impl Statements {
     pub(super) fn claim(&self, replaces: bool) -> String {
         let (table, now) = (&self.table, self.dialect.now());
         let unlocked = format!(
-            "pg_try_advisory_xact_lock(hashtextextended('{table}' || encode($1, 'hex'), 0))"
+            "pg_try_advisory_xact_lock(hashtextextended('{table}' || encode($3, 'hex'), 0))"
         );
         match (self.dialect, replaces) {
             (Dialect::Postgres, true) => format!("{} AND (SELECT {unlocked})", self.update(1)),
             (Dialect::Postgres, false) => format!(
-                "INSERT INTO {table} (id, value, expires_at) SELECT $1, $2, {now} + $3 WHERE {unlocked} ON CONFLICT DO NOTHING"
+                "INSERT INTO {table} (value, expires_at, id) SELECT ?, {now} + ?, ? WHERE {unlocked} ON CONFLICT DO NOTHING"
             ),
             (_, true) => self.update(1),
             (_, false) => self.insert(1),

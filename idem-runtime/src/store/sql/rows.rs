@@ -55,9 +55,9 @@ pub(super) async fn apply<DB: Driver>(
     for write in writes {
         let keep = write.keep.as_millis().max(1).try_into().unwrap_or(i64::MAX / 2);
         arguments.extend([
-            Argument::Bytes(write.id.as_bytes()),
             Argument::Bytes(&write.value),
             Argument::Int(keep),
+            Argument::Bytes(write.id.as_bytes()),
         ]);
         arguments
             .extend(replaces.then(|| Argument::Bytes(write.over.as_deref().unwrap_or_default())));
