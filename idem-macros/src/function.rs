@@ -51,27 +51,22 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     let options_value = options.evaluate(function, defaults);
 
     let (output, is_boxed) = (inferred(function.output()), function.is_under_async_trait());
-    let errors = match &options.on_error {
-        None | Some(OnError::Retry) => quote!(#private::RetryAll),
-        Some(OnError::Replay) => quote!(#private::retry_if(#private::None::<#output>, |_| false)),
+    let only_if = match &options.on_error {
+        None | Some(OnError::Retry) => None,
+        Some(OnError::Replay) => Some(quote_spanned!(inside(&output)=> .only_if(|_| false))),
         Some(OnError::RetryIf(predicate)) => {
-            quote!(#private::retry_if(#private::None::<#output>, #predicate))
+            Some(quote_spanned!(inside(&output)=> .only_if(#predicate)))
         }
     };
     // `async_trait` has already made the body a boxed future.
     let block = if is_boxed { quote!((#body)) } else { options.block(function) };
     let (run, done) = (quote!(#private::Some(#block.await)), quote!(#private::Some(#result)));
     let closure = options.closure(function, &run, &done, &quote!(#private::unknown()));
-    // On the return type, so that rustc reports a bad one once.
-    let (call, awaited) = (
-        quote_spanned!(inside(&output)=> call::<#output, _>),
-        quote_spanned!(inside(&output)=> .await),
-    );
     let mut statements = quote! {
         #fingerprinted
         #bindings
         let #evaluated = #options_value;
-        #private::#call(&#evaluated, #private::type_name_of_val(&|| ()), #errors, #closure) #awaited
+        #private::call(&#evaluated, #private::type_name_of_val(&|| ()), #private::retry::<#output>() #only_if, #closure).await
     };
     if is_boxed {
         statements = quote!(#private::Box::pin(async move { #statements }));

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::task::unconstrained;
 use tracing::Instrument;
 
-use super::{Arguments, Operation, Outcome, RetryAll, ending, replay};
+use super::{Arguments, Operation, Outcome, Results, ending, replay};
 use crate::engine::{Begun, Call, Claim, Policy};
 use crate::front::Ending;
 use crate::identity::Value;
@@ -96,7 +96,7 @@ impl Operation {
         let outcomes = calls.iter().zip(unconstrained(join_all(found)).await).filter_map(
             |(call, found)| match (call, found) {
                 (Ok((call, _)), Some(Ok(payload))) => {
-                    Some(replay(call.id, &payload, &RetryAll).map(Outcome::Replayed))
+                    Some(replay(call.id, &payload, &Results::RETRY).map(Outcome::Replayed))
                 }
                 (Err(error), _) => Some(Err(error.clone())),
                 (_, Some(Err(error))) => Some(Err(error)),
@@ -155,7 +155,7 @@ impl Operation {
         let mut results =
             results.filter(|results| results.len() == claims.len()).into_iter().flatten();
         let endings = claims.iter_mut().map(|claim| {
-            let ending = results.next().map(|result| ending(result, &RetryAll, &self.idem));
+            let ending = results.next().map(|result| ending(result, &Results::RETRY, &self.idem));
             ending.unwrap_or(Ending::Interrupted).conclude(claim)
         });
         unconstrained(join_all(endings)).await

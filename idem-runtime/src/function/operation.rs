@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Arguments, RetryAll};
+use super::{Arguments, Results};
 use crate::engine::{OnCrash, Policy};
 use crate::front::{Evaluated, Fingerprint, Key, Options};
 use crate::identity::{Scope, Value};
@@ -135,7 +135,7 @@ impl Operation {
         E: From<Error>,
     {
         let options = self.options(Value::of(key), self.fingerprint.clone());
-        super::run(&self.idem, &self.name, &options, RetryAll, |_| body.map(Some))
+        super::run(&self.idem, &self.name, &options, Results::RETRY, |_| body.map(Some))
             .await?
             .transpose()
     }

@@ -31,6 +31,8 @@ struct World {
     records: HashMap<Id, (Bytes, Instant)>,
     checks_owner: bool,
     stormy: bool,
+    /// The storm ended so long ago that nothing is in flight.
+    is_calm: bool,
     dead: [bool; PROCESSES + 1],
     cut_off_until: [Instant; PROCESSES + 1],
     /// The processes whose claims have landed on each id.
@@ -161,11 +163,12 @@ async fn retry(process: State<Process>, attempt: Attempt) -> Result<String, Stat
     process.work(&attempt, true).await
 }
 
-/// Knows an effect once it has happened. It could not rule one out: a slow owner may yet start.
+/// Knows an effect once it has happened. In the storm it cannot rule one out: a slow owner may yet start.
 async fn look_up(process: &Process, key: &str) -> Recovery<String> {
     process.pause().await;
     let effect = process.with(|world| world.effects.iter().find(|(ran, _)| ran == key).cloned());
-    effect.map_or(Recovery::Unknown, |(_, receipt)| Recovery::Done(receipt))
+    let none = if process.with(|world| world.is_calm) { Recovery::Run } else { Recovery::Unknown };
+    effect.map_or(none, |(_, receipt)| Recovery::Done(receipt))
 }
 
 #[idempotent(on_crash = recover(look_up(&process, attempt.key())))]
@@ -189,6 +192,7 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
         records: HashMap::new(),
         checks_owner,
         stormy: true,
+        is_calm: false,
         dead: Default::default(),
         cut_off_until: [Instant::now(); PROCESSES + 1],
         claimants: Vec::new(),
@@ -226,6 +230,7 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
     // The storm passes. Dead processes are cut off, so the last one asks.
     world.lock().unwrap().stormy = false;
     sleep(CALM).await;
+    world.lock().unwrap().is_calm = true;
     for (_, process, idem) in &processes {
         if !process.with(|world| world.dead[process.1]) && idem.drain(Duration::ZERO).await > 0 {
             return Err("a living process still holds a key".into());
@@ -248,8 +253,8 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
             let id: Id = last.json()["id"].as_str().unwrap().parse().unwrap();
             let owner_died =
                 world.claimants.iter().any(|(claimed, by)| *claimed == id && world.dead[*by]);
-            if !(owner_died || world.panicked.contains(&id)) {
-                return Err(format!("{key} is stuck, though its owner lives: {}", last.text()));
+            if key == "/recover" || !(owner_died || world.panicked.contains(&id)) {
+                return Err(format!("{key} is stuck: {}", last.text()));
             }
         }
     }
