@@ -19,7 +19,7 @@ use crate::{Error, Idempotency, ambient, observe};
 
 /// Runs `body` at most once for the request's key. `retry` says which failures free the key.
 ///
-/// This is compiled once per handler, so all that can be is left to [`Visit`].
+/// This is compiled once per handler, so all that can be is left to `Visit`.
 pub async fn handle<R, Body: Future<Output = Ran<R>>>(
     head: &Head,
     options: &Options,
