@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::engine::Policy;
 use crate::front::Evaluated;
 use crate::identity::{Scope, Value};
-use crate::limits::{CENTURY, positive};
+use crate::limits::positive;
 use crate::{Error, Id, Idempotency};
 
 impl Idempotency {
@@ -62,12 +62,12 @@ pub struct Lock {
 impl Lock {
     /// How long to wait for the lock; 10 seconds by default.
     pub fn wait(self, wait: Duration) -> Self {
-        Self { policy: Policy { wait: wait.min(CENTURY), ..self.policy }, ..self }
+        Self { policy: self.policy.with_wait(wait), ..self }
     }
 
     /// How long a silent holder keeps the lock; 10 seconds by default.
     pub fn lease(self, lease: Duration) -> Self {
-        Self { policy: Policy { lease: positive(lease), ..self.policy }, ..self }
+        Self { policy: self.policy.with_lease(lease), ..self }
     }
 
     /// Runs `body` with the lock held, and gives it the fencing number.

@@ -32,6 +32,7 @@ use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
 use self::gate::{Counted, Gate, News, Seat, Sighting};
 pub(crate) use self::record::{Front, Record, Request};
+use crate::limits::{CENTURY, positive};
 use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Limits};
 
@@ -51,6 +52,19 @@ impl Policy {
         lease: Duration::from_secs(10),
         on_crash: OnCrash::Refuse,
     };
+
+    // A builder takes any duration. These keep it to what a store and a timer can hold.
+    pub(crate) fn with_ttl(self, ttl: Duration) -> Self {
+        Self { ttl: positive(ttl), ..self }
+    }
+
+    pub(crate) fn with_wait(self, wait: Duration) -> Self {
+        Self { wait: wait.min(CENTURY), ..self }
+    }
+
+    pub(crate) fn with_lease(self, lease: Duration) -> Self {
+        Self { lease: positive(lease), ..self }
+    }
 }
 
 /// What a retry does with a lapsed claim.

@@ -11,7 +11,6 @@ use super::{Arguments, Results};
 use crate::engine::{OnCrash, Policy};
 use crate::front::{Evaluated, Fingerprint, Key, Options};
 use crate::identity::{Scope, Value};
-use crate::limits::{CENTURY, positive};
 use crate::{Error, Idempotency};
 
 /// A result, and whether this call is the one that made it.
@@ -86,17 +85,17 @@ impl Operation {
 
     /// How long a result is kept; 24 hours by default.
     pub fn ttl(self, ttl: Duration) -> Self {
-        Self { policy: Policy { ttl: positive(ttl), ..self.policy }, ..self }
+        Self { policy: self.policy.with_ttl(ttl), ..self }
     }
 
     /// How long a duplicate waits for the running original; 10 seconds by default.
     pub fn wait(self, wait: Duration) -> Self {
-        Self { policy: Policy { wait: wait.min(CENTURY), ..self.policy }, ..self }
+        Self { policy: self.policy.with_wait(wait), ..self }
     }
 
     /// How long a silent owner counts as alive; 10 seconds by default.
     pub fn lease(self, lease: Duration) -> Self {
-        Self { policy: Policy { lease: positive(lease), ..self.policy }, ..self }
+        Self { policy: self.policy.with_lease(lease), ..self }
     }
 
     /// Runs an interrupted body again, as `on_crash = retry` does. It may then run twice.

@@ -27,7 +27,6 @@ use super::{extract, recording};
 use crate::engine::Policy;
 use crate::front::{Ending, Fingerprint, Key, Options, Source};
 use crate::identity::{Scope, Value};
-use crate::limits::positive;
 use crate::{Error, Idempotency, ambient};
 
 type ScopeOf = Arc<dyn Fn(&Parts) -> Result<Scope, Error> + Send + Sync>;
@@ -108,12 +107,12 @@ impl ProtectLayer {
 
     /// How long a result is kept; 24 hours by default.
     pub fn ttl(self, ttl: Duration) -> Self {
-        Self { policy: Policy { ttl: positive(ttl), ..self.policy }, ..self }
+        Self { policy: self.policy.with_ttl(ttl), ..self }
     }
 
     /// How long a duplicate waits for the running original; 10 seconds by default.
     pub fn wait(self, wait: Duration) -> Self {
-        Self { policy: Policy { wait: wait.min(crate::limits::CENTURY), ..self.policy }, ..self }
+        Self { policy: self.policy.with_wait(wait), ..self }
     }
 
     /// Frees the key after a response of 400 or above that `predicate` accepts.
