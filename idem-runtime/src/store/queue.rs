@@ -1,5 +1,6 @@
 //! Gathers the calls that are waiting for a server into batches. It never waits to fill one.
 
+use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 
 /// A batch ends with the value that takes it past this size.
@@ -23,11 +24,12 @@ pub(super) fn new<C, R>(max_calls: usize, size: fn(&C) -> usize) -> (Queue<C, R>
 }
 
 impl<C, R> Queue<C, R> {
-    /// Returns `None` if the task that serves the queue is gone.
-    pub(super) async fn send(&self, call: C) -> Option<R> {
+    /// Queues `call` at once. Gives `None` if the task that serves the queue is gone.
+    pub(super) fn send(&self, call: C) -> impl Future<Output = Option<R>> + use<C, R> {
         let (responder, reply) = oneshot::channel();
-        self.0.send((call, responder)).ok()?;
-        reply.await.ok()
+        // A call that is not taken drops its responder.
+        _ = self.0.send((call, responder));
+        reply.map(Result::ok)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Script, Value};
 
+use super::Settings;
 use super::node::{Call, Command, Reply};
 use crate::store::Write;
 
@@ -36,14 +37,14 @@ impl Call {
     }
 }
 
-pub(super) fn encode(calls: &[Call], cluster: bool) -> Pipeline {
+pub(super) fn encode(calls: &[Call], settings: &Settings, cluster: bool) -> Pipeline {
     let mut pipeline = Pipeline::with_capacity(calls.len() + 2);
     let mut merged = Vec::new();
-    for call in calls {
+    let keys = settings.keys(calls.iter().map(|call| call.id));
+    for (call, key) in calls.iter().zip(keys.chunks(settings.key_length())) {
         if call.asking {
             pipeline.cmd("ASKING");
         }
-        let key = &call.key[..];
         match call.form(cluster) {
             Form::Native(write) => {
                 let mut set = Cmd::with_capacity(7, 32 + key.len() + write.value.len());
@@ -94,7 +95,7 @@ pub(super) fn decode(
     mut values: Vec<Value>,
 ) -> Vec<RedisResult<Reply>> {
     let has_merged = calls.iter().any(|call| matches!(call.form(cluster), Form::Merged(_)));
-    let mut merged = array(if has_merged { values.pop() } else { Some(Value::Array(Vec::new())) });
+    let mut merged = in_the_way(if has_merged { values.pop() } else { Some(Value::Nil) });
     let mut values = values.into_iter();
     let reply = |call: &Call| {
         if call.asking {
@@ -102,7 +103,7 @@ pub(super) fn decode(
         }
         match call.form(cluster) {
             Form::Native(_) => found(values.next()),
-            Form::Scripted(_) => found(array(values.next())?.next()),
+            Form::Scripted(_) => found(in_the_way(values.next())?.next()),
             Form::Merged(_) => found(merged.as_mut().map_err(|error| error.clone())?.next()),
             Form::Read => {
                 let mut pair = array(values.next())?;
@@ -128,6 +129,15 @@ fn found(value: Option<Value>) -> RedisResult<Reply> {
         }
         other => Err(unexpected(other)),
     }
+}
+
+/// For each write of a script call, the value in its way or nil. Mostly there is none at all.
+fn in_the_way(reply: Option<Value>) -> RedisResult<impl Iterator<Item = Value>> {
+    let (listed, rest) = match reply {
+        Some(Value::Nil) => (Vec::new().into_iter(), Some(Value::Nil)),
+        other => (array(other)?, None),
+    };
+    Ok(listed.chain(rest.into_iter().cycle()))
 }
 
 fn array(value: Option<Value>) -> RedisResult<std::vec::IntoIter<Value>> {

@@ -15,9 +15,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use redis::Client;
 
-use self::node::{Command, Fault, Reply};
+use self::node::{Call, Command, Fault, Reply};
 use self::topology::{Source, Topology};
 use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::{Id, SetupError};
@@ -54,6 +55,23 @@ struct Settings {
     accept_eviction: bool,
 }
 
+impl Settings {
+    fn key_length(&self) -> usize {
+        self.prefix.len() + 32
+    }
+
+    /// The keys of `ids`, one after the other.
+    fn keys(&self, ids: impl IntoIterator<Item = Id>) -> Vec<u8> {
+        let ids = ids.into_iter();
+        let mut keys = Vec::with_capacity(ids.size_hint().0 * self.key_length());
+        for id in ids {
+            keys.extend_from_slice(self.prefix.as_bytes());
+            keys.extend_from_slice(&id.to_hex());
+        }
+        keys
+    }
+}
+
 impl RedisStore {
     /// One server, with the address, credentials and TLS settings of `client`.
     pub fn single(client: Client) -> RedisBuilder {
@@ -81,12 +99,10 @@ impl RedisStore {
         })
     }
 
-    /// Sends `command` to the key's primary, following redirects and failovers.
-    async fn call(&self, id: Id, command: Command) -> Result<Reply, StoreError> {
-        let topology = &self.0;
-        let key = [topology.settings.prefix.as_bytes(), &id.to_hex()].concat().into();
-        let mut call = node::Call { key, command, asking: false, maybe_sent: false };
-        let mut node = topology.route(&call.key);
+    /// Sends `call` to the key's primary, following redirects and failovers.
+    async fn call(&self, mut call: Call) -> Result<Reply, StoreError> {
+        let (topology, id) = (&self.0, call.id);
+        let mut node = topology.route(id);
         let mut tries = 1;
         loop {
             let fault = match node.send(call.clone()).await {
@@ -108,7 +124,7 @@ impl RedisStore {
                 if fault.cause.code() == Some("OOM")
                     && !call.maybe_sent
                     && matches!(call.command, Command::Write(_))
-                    && let Ok(reply) = Box::pin(self.call(id, Command::Read)).await
+                    && let Ok(reply) = Box::pin(self.call(Call::new(id, Command::Read))).await
                     && reply.found.is_some()
                 {
                     return Ok(reply);
@@ -118,9 +134,7 @@ impl RedisStore {
                 return Err(error(fault.cause));
             }
             tries += 1;
-            node = topology
-                .redirected(&node, &fault.cause)
-                .unwrap_or_else(|| topology.route(&call.key));
+            node = topology.redirected(&node, &fault.cause).unwrap_or_else(|| topology.route(id));
         }
     }
 }
@@ -130,12 +144,12 @@ fn infos(clients: impl IntoIterator<Item = Client>) -> Vec<redis::ConnectionInfo
 }
 
 impl Store for RedisStore {
-    async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
-        Ok(self.call(write.id, Command::Write(write)).await?.found)
+    fn write(&self, write: Write) -> impl Future<Output = Result<Option<Bytes>, StoreError>> {
+        self.call(Call::new(write.id, Command::Write(write))).map_ok(|reply| reply.found)
     }
 
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        let Reply { found, expires_in, .. } = self.call(id, Command::Read).await?;
+        let Reply { found, expires_in, .. } = self.call(Call::new(id, Command::Read)).await?;
         Ok(found.map(|value| Entry { value, expires_in }))
     }
 

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, RedisError, RedisResult};
 use tokio::time::Instant;
 
 use super::health::Info;
 use super::{Settings, TIMEOUT, batch};
-use crate::SetupError;
 use crate::store::queue::{self, Batches, Queue};
 use crate::store::{StoreError, Write};
+use crate::{Id, SetupError};
 
 /// Lua can unpack fewer than 8,000 keys.
 const MAX_CALLS: usize = 4096;
@@ -32,12 +33,18 @@ pub(super) enum Command {
 
 #[derive(Clone)]
 pub(super) struct Call {
-    pub(super) key: Bytes,
+    pub(super) id: Id,
     pub(super) command: Command,
     /// The key's slot is moving to this node.
     pub(super) asking: bool,
     /// An earlier try may have been applied.
     pub(super) maybe_sent: bool,
+}
+
+impl Call {
+    pub(super) fn new(id: Id, command: Command) -> Self {
+        Self { id, command, asking: false, maybe_sent: false }
+    }
 }
 
 #[derive(Default)]
@@ -117,10 +124,12 @@ impl Node {
         Arc::new(Self { info, queue })
     }
 
-    pub(super) async fn send(&self, call: Call) -> Result<Reply, Fault> {
-        self.queue.send(call).await.unwrap_or_else(|| {
-            let cause = failure("the runtime that opened this store has shut down");
-            Err(Fault { cause, maybe_applied: true, reroute: false })
+    pub(super) fn send(&self, call: Call) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        self.queue.send(call).map(|reply| {
+            reply.unwrap_or_else(|| {
+                let cause = failure("the runtime that opened this store has shut down");
+                Err(Fault { cause, maybe_applied: true, reroute: false })
+            })
         })
     }
 }
@@ -258,7 +267,7 @@ impl Link {
         target: &Target,
         calls: &[Call],
     ) -> RedisResult<Vec<RedisResult<Reply>>> {
-        let mut pipeline = batch::encode(calls, target.cluster);
+        let mut pipeline = batch::encode(calls, &target.settings, target.cluster);
         let ask_info = self.informed.elapsed() >= INFO_EVERY;
         if ask_info {
             pipeline.cmd("INFO").arg("memory").arg("replication");

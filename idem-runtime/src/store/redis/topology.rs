@@ -14,8 +14,8 @@ use tokio::time::{Instant, timeout};
 
 use super::Settings;
 use super::node::{Link, Node, Target, connect, failure};
-use crate::SetupError;
 use crate::store::StoreError;
+use crate::{Id, SetupError};
 
 /// How long one sentinel or cluster node has to answer.
 const ASK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -86,10 +86,10 @@ impl Topology {
         })
     }
 
-    pub(super) fn route(&self, key: &[u8]) -> Arc<Node> {
+    pub(super) fn route(&self, id: Id) -> Arc<Node> {
         let layout = self.layout.read();
-        let index =
-            if layout.nodes.len() > 1 { layout.slots.get(&Slot::for_key(key)) } else { None };
+        let slot = (layout.nodes.len() > 1).then(|| Slot::for_key(self.settings.keys([id])));
+        let index = slot.and_then(|slot| layout.slots.get(&slot));
         Arc::clone(&layout.nodes[index.copied().unwrap_or(0)])
     }
 
