@@ -1,18 +1,19 @@
 //! Records in this process, in moka.
 //!
 //! moka's own capacity would evict live records, so the cache is unbounded and the budget is kept
-//! here. Its conditional inserts are not atomic, so each id is guarded by a shard's lock.
+//! here. Its conditional inserts are not atomic, and its upkeep is cheapest in bulk. So a write goes
+//! to a locked shard of recent values, which hide the cache's, and one thread moves them on.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::connect::{StoreUrl, invalid};
@@ -21,7 +22,9 @@ use crate::{Id, SetupError, observe};
 const SHARDS: usize = 64;
 /// What a record costs besides its bytes.
 const OVERHEAD: u32 = 350;
-const SWEEP_EVERY: Duration = Duration::from_millis(500);
+const SWEEP_EVERY: Duration = Duration::from_millis(50);
+/// Most claims are replaced by then, and never reach the cache.
+const CLAIM_STAYS: Duration = Duration::from_secs(2);
 
 /// Keeps records in this process, until it exits. Clones share the records.
 ///
@@ -31,20 +34,31 @@ const SWEEP_EVERY: Duration = Duration::from_millis(500);
 pub struct MemoryStore(Arc<Records>);
 
 struct Records {
-    /// Claims since the last sweep. Most are replaced before moka's upkeep would pay off.
-    claims: [Mutex<HashMap<Id, Held>>; SHARDS],
-    /// Everything else. An id is in at most one of the two.
+    recent: [Shard; SHARDS],
+    /// Only the sweeper writes to it, and only to ids that `recent` hides meanwhile.
     cache: moka::sync::Cache<Id, Held, RandomState>,
     budget: u64,
-    /// The cache's weight at the last sweep, and all that was added since.
+    /// The weight of both.
     used: AtomicU64,
 }
 
-/// A value and its deadline, in as few bytes as they go: there are millions of these.
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard(Mutex<HashMap<Id, Recent>>);
+
+/// A value that is not in the cache yet. Times are in the microseconds of [`clock`].
+#[derive(Clone)]
+struct Recent {
+    value: Bytes,
+    expires: u64,
+    /// When it is to be moved, or `None` once that has begun.
+    moves: Option<u64>,
+}
+
+/// A cached value and its deadline, in as few bytes as they go: there are millions of these.
 #[derive(Clone)]
 struct Held {
     value: Packed,
-    /// In the microseconds of [`clock`].
     expires: u64,
 }
 
@@ -73,21 +87,15 @@ fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-impl Held {
-    fn left(&self, now: Instant) -> Duration {
-        Duration::from_micros(self.expires.saturating_sub(clock(now)))
-    }
-
-    fn weight(&self) -> u32 {
-        u32::try_from(self.value.as_ref().len()).unwrap_or(u32::MAX).saturating_add(OVERHEAD)
-    }
+fn weight(value: &[u8]) -> u32 {
+    u32::try_from(value.len()).unwrap_or(u32::MAX).saturating_add(OVERHEAD)
 }
 
 struct AtExpiry;
 
 impl moka::Expiry<Id, Held> for AtExpiry {
     fn expire_after_create(&self, _: &Id, held: &Held, now: Instant) -> Option<Duration> {
-        Some(held.left(now))
+        Some(Duration::from_micros(held.expires.saturating_sub(clock(now))))
     }
 }
 
@@ -100,9 +108,9 @@ impl MemoryStore {
     /// A store that refuses new keys while its records take `bytes` or more.
     pub fn with_budget(bytes: u64) -> Self {
         let records = Arc::new(Records {
-            claims: std::array::from_fn(|_| Mutex::default()),
+            recent: std::array::from_fn(|_| Shard::default()),
             cache: moka::sync::Cache::builder()
-                .weigher(|_, held: &Held| held.weight())
+                .weigher(|_, held: &Held| weight(held.value.as_ref()))
                 .expire_after(AtExpiry)
                 .build_with_hasher(RandomState::default()),
             budget: bytes,
@@ -110,7 +118,12 @@ impl MemoryStore {
         });
         // A thread, because the built-in store outlives any one runtime.
         let weak = Arc::downgrade(&records);
-        std::thread::spawn(move || sweep(&weak));
+        std::thread::spawn(move || {
+            let mut cached = 0;
+            while weak.upgrade().map(|records| records.sweep(&mut cached)).is_some() {
+                std::thread::sleep(SWEEP_EVERY);
+            }
+        });
         Self(records)
     }
 
@@ -127,47 +140,74 @@ impl MemoryStore {
     pub fn used(&self) -> u64 {
         self.0.used.load(SeqCst)
     }
-
-    fn cached(&self, id: Id) -> Option<Held> {
-        // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
-        self.0.cache.contains_key(&id).then(|| self.0.cache.get(&id))?
-    }
-
-    fn claims(&self, id: Id) -> &Mutex<HashMap<Id, Held>> {
-        &self.0.claims[usize::from(id.as_bytes()[0]) % SHARDS]
-    }
 }
 
-/// Frees expired records until the store is dropped. An idle moka cache frees nothing by itself.
-fn sweep(records: &Weak<Records>) {
-    while let Some(records) = records.upgrade() {
-        for claims in &records.claims {
-            claims.lock().drain().for_each(|(id, held)| records.cache.insert(id, held));
+impl Records {
+    fn shard(&self, id: Id) -> MutexGuard<'_, HashMap<Id, Recent>> {
+        self.recent[usize::from(id.as_bytes()[0]) % SHARDS].0.lock()
+    }
+
+    /// The value and its deadline, which may have passed. `recent` is what the id's shard holds.
+    fn find(&self, id: Id, recent: Option<&Recent>) -> Option<(Bytes, u64)> {
+        if let Some(Recent { value, expires, .. }) = recent {
+            return Some((value.clone(), *expires));
         }
-        let counted = records.used.load(SeqCst);
-        records.cache.run_pending_tasks();
-        records.used.fetch_add(records.cache.weighted_size().wrapping_sub(counted), SeqCst);
-        observe::memory(records.used.load(SeqCst));
-        drop(records);
-        std::thread::sleep(SWEEP_EVERY);
+        // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
+        let held = self.cache.contains_key(&id).then(|| self.cache.get(&id))??;
+        Some((Bytes::from_owner(held.value), held.expires))
+    }
+
+    fn entry(&self, id: Id) -> Option<Entry> {
+        let (value, expires) = self.find(id, self.shard(id).get(&id))?;
+        let left = expires.checked_sub(clock(Instant::now())).filter(|left| *left > 0)?;
+        Some(Entry { value, expires_in: Duration::from_micros(left) })
+    }
+
+    /// Moves recent values to the cache, and frees expired ones, which an idle cache never does.
+    /// `cached` is the cache's weight after the last sweep.
+    fn sweep(&self, cached: &mut u64) {
+        let (now, mut moved) = (clock(Instant::now()), 0);
+        let mut due = Vec::new();
+        for Shard(shard) in &self.recent {
+            for (id, recent) in &mut *shard.lock() {
+                if recent.moves.take_if(|moves| *moves <= now).is_some() {
+                    due.push((*id, recent.clone()));
+                }
+            }
+            if due.is_empty() {
+                shard.lock().shrink_to(64);
+            }
+            // The shard is unlocked for this, the slow part.
+            for (id, Recent { value, expires, .. }) in due.drain(..) {
+                // An update in place keeps the old deadline for a moment, and moka may evict the new
+                // value by it. So every entry is a new one.
+                self.cache.invalidate(&id);
+                let value = match value.len() {
+                    _ if expires <= now => continue,
+                    ..4096 => Packed::Small(value[..].into()),
+                    _ => Packed::Large(value.into()),
+                };
+                self.cache.insert(id, Held { value, expires });
+            }
+            let mut shard = shard.lock();
+            let left = shard.extract_if(|_, recent| recent.moves.is_none());
+            moved += left.map(|(_, recent)| u64::from(weight(&recent.value))).sum::<u64>();
+        }
+        self.cache.run_pending_tasks();
+        let before = std::mem::replace(cached, self.cache.weighted_size());
+        self.used.fetch_add(cached.wrapping_sub(before + moved), SeqCst);
+        observe::memory(self.used.load(SeqCst));
     }
 }
 
 impl Store for MemoryStore {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
         let Write { id, value, keep, over, claim, .. } = write;
-        let Records { cache, budget, used, .. } = &*self.0;
-        let mut claims = self.claims(id).lock();
+        let mut shard = self.0.shard(id);
         let now = clock(Instant::now());
-
-        let held = claims.get(&id).cloned();
-        let claimed = held.is_some();
-        let held = held.or_else(|| self.cached(id));
-        match held.filter(|held| held.expires > now) {
-            Some(held) if over.as_deref() != Some(held.value.as_ref()) => {
-                return Ok(Some(Bytes::from_owner(held.value)));
-            }
-            None if claim && self.used() >= *budget => {
+        match self.0.find(id, shard.get(&id)).filter(|(_, expires)| *expires > now) {
+            Some((held, _)) if over.as_ref() != Some(&held) => return Ok(Some(held)),
+            None if claim && self.used() >= self.0.budget => {
                 return Err(StoreError::refused(
                     "the memory store is full; raise its `budget`, or shorten `ttl`",
                 ));
@@ -175,45 +215,21 @@ impl Store for MemoryStore {
             _ => {}
         }
 
-        // An update in place keeps the old deadline for a moment, and moka may evict the new value
-        // by it. So every entry is a new one.
-        if !claimed {
-            cache.invalidate(&id);
-        }
-        let value = if value.len() < 4096 {
-            Packed::Small(value[..].into())
-        } else {
-            Packed::Large(value.into())
-        };
-        let held = Held { value, expires: now.saturating_add(micros(keep)) };
-        if claim {
-            claims.insert(id, held);
-        } else {
-            let weight = held.weight();
-            claims.remove(&id);
-            cache.insert(id, held);
-            used.fetch_add(weight.into(), SeqCst);
-        }
+        let (added, expires) = (weight(&value), now.saturating_add(micros(keep)));
+        let moves = Some(if claim { expires.min(now + micros(CLAIM_STAYS)) } else { now });
+        let old = shard.insert(id, Recent { value, expires, moves });
+        let removed = old.map_or(0, |old| weight(&old.value));
+        self.0.used.fetch_add(u64::from(added).wrapping_sub(removed.into()), SeqCst);
         Ok(None)
     }
 
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        let claims = self.claims(id).lock();
-        let held = claims.get(&id).cloned().or_else(|| self.cached(id));
-        let entry = held.map(|held| Entry {
-            expires_in: held.left(Instant::now()),
-            value: Bytes::from_owner(held.value),
-        });
-        Ok(entry.filter(|entry| !entry.expires_in.is_zero()))
+        Ok(self.0.entry(id))
     }
 
     async fn scan(&self, _: Option<Bytes>) -> Result<Page, StoreError> {
-        let mut ids: Vec<Id> = self
-            .0
-            .claims
-            .iter()
-            .flat_map(|claims| Vec::from_iter(claims.lock().keys().copied()))
-            .collect();
+        let mut ids = Vec::new();
+        self.0.recent.iter().for_each(|Shard(shard)| ids.extend(shard.lock().keys()));
         ids.extend(self.0.cache.iter().map(|(id, _)| *id));
         Ok(Page { ids, next: None })
     }
@@ -223,7 +239,7 @@ impl Store for MemoryStore {
     }
 
     fn peek(&self, id: Id) -> Option<Bytes> {
-        self.cached(id).map(|held| Bytes::from_owner(held.value))
+        self.0.entry(id).map(|entry| entry.value)
     }
 
     fn is_shared(&self) -> bool {
