@@ -151,9 +151,15 @@ impl<'a> Value<'a> {
         Self::of_json(written)
     }
 
-    pub(crate) fn of_json(written: Vec<u8>) -> Result<Self, Error> {
+    pub(crate) fn of_json(mut written: Vec<u8>) -> Result<Self, Error> {
         if written.starts_with(b"\"") {
-            let text: String = serde_json::from_slice(&written).map_err(Error::misconfigured)?;
+            let text = if written.contains(&b'\\') {
+                serde_json::from_slice(&written).map_err(Error::misconfigured)?
+            } else {
+                written.pop();
+                written.remove(0);
+                String::from_utf8(written).map_err(Error::misconfigured)?
+            };
             return Ok(Self::string(text));
         }
         let (bytes, blank) = match json::canonical(&written, json::MAX_DEPTH)? {

@@ -21,15 +21,14 @@ pub(crate) struct Canonical {
 pub(crate) fn canonical(input: &[u8], max_depth: usize) -> Result<Option<Canonical>, Error> {
     let mut scanner = Scanner {
         input,
-        at: 0,
         copied: 0,
         out: Vec::with_capacity(input.len() + input.len().min(1024)),
         members: Vec::with_capacity(16),
         has_blank: false,
     };
-    match scanner.value(max_depth) {
-        Ok(()) if scanner.peek().is_none() => {
-            scanner.flush();
+    match scanner.value(0, max_depth).map(|end| scanner.skip(end)) {
+        Ok((end, None)) => {
+            scanner.flush(end);
             Ok(Some(Canonical { bytes: scanner.out, has_blank: scanner.has_blank }))
         }
         Err(Stop::TooDeep) => Err(Error::TooDeep { limit: max_depth }),
@@ -51,10 +50,11 @@ struct Member {
 }
 
 /// Most input is canonical as it stands, so it is copied late and in long runs.
+///
+/// Each method takes a place in the input, and returns the place after what it has read.
 struct Scanner<'a> {
     input: &'a [u8],
-    at: usize,
-    /// `input[copied..at]` belongs at the end of `out`, and is not there yet.
+    /// The input that has been read since here belongs at the end of `out`, and is not there yet.
     copied: usize,
     out: Vec<u8>,
     /// The members of every open object, innermost last.
@@ -64,148 +64,184 @@ struct Scanner<'a> {
 
 impl Scanner<'_> {
     #[inline(always)]
-    fn value(&mut self, depth: usize) -> Result<(), Stop> {
-        match self.peek() {
-            Some(b'"') => self.has_blank |= self.string()? == 2,
-            Some(b'{' | b'[') if depth == 0 => return Err(Stop::TooDeep),
-            Some(b'{') => self.object(depth - 1)?,
-            Some(b'[') => self.array(depth - 1)?,
-            _ => self.scalar()?,
-        }
-        Ok(())
-    }
-
-    fn array(&mut self, depth: usize) -> Result<(), Stop> {
-        self.list(b']', |scanner| scanner.value(depth))
-    }
-
-    fn object(&mut self, depth: usize) -> Result<(), Stop> {
-        let (start, first) = (self.position() + 1, self.members.len());
-        self.list(b'}', |scanner| {
-            let length = if scanner.peek() == Some(b'"') { scanner.string()? } else { 0 };
-            let name = scanner.position() - length..scanner.position();
-            if length == 0 || !scanner.eat(b':') {
-                return Err(Stop::Malformed);
+    fn value(&mut self, at: usize, depth: usize) -> Result<usize, Stop> {
+        match self.skip(at) {
+            (at, Some(b'"')) => {
+                let end = self.string(at)?;
+                self.has_blank |= end == at + 2;
+                Ok(end)
             }
-            scanner.value(depth)?;
-            scanner.members.push(Member { name, end: scanner.position(), initials: 0 });
-            Ok(())
+            (_, Some(b'{' | b'[')) if depth == 0 => Err(Stop::TooDeep),
+            (at, Some(b'{')) => self.object(at, depth - 1),
+            (at, Some(b'[')) => self.array(at, depth - 1),
+            (at, _) => self.scalar(at),
+        }
+    }
+
+    fn array(&mut self, at: usize, depth: usize) -> Result<usize, Stop> {
+        self.list(at, b']', |scanner, at| scanner.value(at, depth))
+    }
+
+    fn object(&mut self, at: usize, depth: usize) -> Result<usize, Stop> {
+        let (start, first) = (self.position(at) + 1, self.members.len());
+        let end = self.list(at, b'}', |scanner, at| {
+            let (at, Some(b'"')) = scanner.skip(at) else { return Err(Stop::Malformed) };
+            let start = scanner.position(at);
+            let at = scanner.string(at)?;
+            let name = start..scanner.position(at);
+            let (at, Some(b':')) = scanner.skip(at) else { return Err(Stop::Malformed) };
+            let at = scanner.value(at + 1, depth)?;
+            scanner.members.push(Member { name, end: scanner.position(at), initials: 0 });
+            Ok(at)
         })?;
-        self.flush();
-
-        let (members, out) = (&mut self.members[first..], &mut self.out);
-        for member in &mut *members {
-            let initials = out[member.name.clone()].iter().take(8).zip((0..8).rev());
-            member.initials =
-                initials.fold(0, |all, (byte, place)| all | u64::from(*byte) << (8 * place));
-        }
-        let order = |a: &Member, b: &Member| {
-            a.initials.cmp(&b.initials).then_with(|| out[a.name.clone()].cmp(&out[b.name.clone()]))
-        };
-        if !members.is_sorted_by(|a, b| order(a, b).is_le()) {
-            members.sort_by(order);
-            // Lay the members out again past the end, and then move them back.
-            let end = out.len();
-            for member in members {
-                out.extend_from_within(member.name.start..member.end);
-                out.push(b',');
-            }
-            out.pop();
-            out.copy_within(end.., start);
-            out.truncate(end);
+        if self.members.len() > first + 1 {
+            self.flush(end);
+            sort(&mut self.members[first..], &mut self.out, start);
         }
         self.members.truncate(first);
-        Ok(())
+        Ok(end)
     }
 
+    #[inline(always)]
     fn list(
         &mut self,
+        at: usize,
         close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<(), Stop>,
-    ) -> Result<(), Stop> {
-        self.at += 1;
-        if self.eat(close) {
+        mut item: impl FnMut(&mut Self, usize) -> Result<usize, Stop>,
+    ) -> Result<usize, Stop> {
+        let (mut at, first) = self.skip(at + 1);
+        if first == Some(close) {
             self.has_blank = true;
-            return Ok(());
+            return Ok(at + 1);
         }
         loop {
-            item(self)?;
-            if !self.eat(b',') {
-                return if self.eat(close) { Ok(()) } else { Err(Stop::Malformed) };
+            let end = item(self, at)?;
+            match self.skip(end) {
+                (comma, Some(b',')) => at = comma + 1,
+                (end, byte) if byte == Some(close) => return Ok(end + 1),
+                _ => return Err(Stop::Malformed),
             }
         }
     }
 
-    /// Returns the length of the string in the output, with its quotes.
-    fn string(&mut self) -> Result<usize, Stop> {
-        let (mut end, mut respell) = (self.at + 1, false);
-        loop {
-            let rest = self.input.get(end..).ok_or(Stop::Malformed)?;
-            end += memchr::memchr2(b'"', b'\\', rest).ok_or(Stop::Malformed)? + 1;
-            if self.input[end - 1] == b'"' {
-                break;
+    #[inline(always)]
+    fn string(&mut self, at: usize) -> Result<usize, Stop> {
+        match quote_or_escape(self.input, at + 1) {
+            Some((end, b'"')) => Ok(end + 1),
+            _ => self.escaped_string(at),
+        }
+    }
+
+    #[cold]
+    fn escaped_string(&mut self, at: usize) -> Result<usize, Stop> {
+        let (mut next, mut respell) = (at + 1, false);
+        let end = loop {
+            match quote_or_escape(self.input, next).ok_or(Stop::Malformed)? {
+                (quote, b'"') => break quote + 1,
+                (escape, _) => next = escape + 2,
             }
             // Every other escape is already the one that serde_json would write.
-            respell |= matches!(self.input.get(end), Some(b'u' | b'/'));
-            end += 1;
-        }
-        let start = self.position();
+            respell |= matches!(self.input.get(next - 1), Some(b'u' | b'/'));
+        };
         if respell {
-            self.flush();
-            serde_json::from_slice::<String>(&self.input[self.at..end])
+            self.flush(at);
+            self.copied = end;
+            serde_json::from_slice::<String>(&self.input[at..end])
                 .and_then(|text| serde_json::to_writer(&mut self.out, &text))
                 .map_err(|_| Stop::Malformed)?;
-            self.copied = end;
         }
-        self.at = end;
-        Ok(self.position() - start)
+        Ok(end)
     }
 
-    fn scalar(&mut self) -> Result<(), Stop> {
-        let rest = &self.input[self.at..];
+    fn scalar(&mut self, at: usize) -> Result<usize, Stop> {
+        let rest = &self.input[at..];
         let part =
             |byte: &&u8| matches!(byte, b'0'..=b'9' | b'a'..=b'z' | b'E' | b'-' | b'+' | b'.');
-        let length = rest.iter().take_while(part).count();
         self.has_blank |= rest.starts_with(b"null");
-        self.at += length;
-        if length == 0 { Err(Stop::Malformed) } else { Ok(()) }
-    }
-
-    #[inline(always)]
-    fn eat(&mut self, byte: u8) -> bool {
-        let found = self.peek() == Some(byte);
-        self.at += usize::from(found);
-        found
-    }
-
-    /// Drops white space, and returns the byte after it.
-    #[inline(always)]
-    fn peek(&mut self) -> Option<u8> {
-        if self.input.get(self.at).is_some_and(is_space) {
-            self.drop_spaces();
+        match rest.iter().take_while(part).count() {
+            0 => Err(Stop::Malformed),
+            length => Ok(at + length),
         }
-        self.input.get(self.at).copied()
     }
 
-    fn drop_spaces(&mut self) {
-        self.flush();
-        self.at += self.input[self.at..].iter().take_while(|byte| is_space(byte)).count();
-        self.copied = self.at;
+    /// Drops white space. Also returns the byte after it.
+    #[inline(always)]
+    fn skip(&mut self, at: usize) -> (usize, Option<u8>) {
+        match self.input.get(at) {
+            Some(byte) if *byte <= b' ' => self.drop_spaces(at),
+            byte => (at, byte.copied()),
+        }
     }
 
-    fn flush(&mut self) {
-        self.out.extend_from_slice(&self.input[self.copied..self.at]);
-        self.copied = self.at;
+    fn drop_spaces(&mut self, at: usize) -> (usize, Option<u8>) {
+        self.flush(at);
+        let is_space = |byte: &&u8| matches!(byte, b' ' | b'\t' | b'\n' | b'\r');
+        self.copied += self.input[at..].iter().take_while(is_space).count();
+        (self.copied, self.input.get(self.copied).copied())
     }
 
-    /// Where the next byte of input will stand in the output.
-    fn position(&self) -> usize {
-        self.out.len() + self.at - self.copied
+    fn flush(&mut self, at: usize) {
+        self.out.extend_from_slice(&self.input[self.copied..at]);
+        self.copied = at;
+    }
+
+    /// Where the input at `at` will stand in the output.
+    fn position(&self, at: usize) -> usize {
+        self.out.len() + at - self.copied
     }
 }
 
-fn is_space(byte: &u8) -> bool {
-    matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
+/// Puts in order the members of the object that ends `out`, the first of which is at `start`.
+fn sort(members: &mut [Member], out: &mut Vec<u8>, start: usize) {
+    for member in &mut *members {
+        member.initials = initials(&out[member.name.start + 1..], member.name.len() - 1);
+    }
+    let order = |a: &Member, b: &Member| {
+        a.initials.cmp(&b.initials).then_with(|| out[a.name.clone()].cmp(&out[b.name.clone()]))
+    };
+    if members.is_sorted_by(|a, b| order(a, b).is_le()) {
+        return;
+    }
+    members.sort_by(order);
+    // Lay the members out again past the end, and then move them back.
+    let end = out.len();
+    for member in members {
+        out.extend_from_within(member.name.start..member.end);
+        out.push(b',');
+    }
+    out.pop();
+    out.copy_within(end.., start);
+    out.truncate(end);
+}
+
+/// The first eight of `length` bytes, as a number that sorts as they do.
+fn initials(text: &[u8], length: usize) -> u64 {
+    let word = text.first_chunk().copied();
+    let word = word.unwrap_or_else(|| std::array::from_fn(|at| *text.get(at).unwrap_or(&0)));
+    u64::from_be_bytes(word) & !u64::MAX.unbounded_shr(8 * length.min(8) as u32)
+}
+
+/// The place of the next quote or backslash from `start`, and which it is.
+///
+/// Most strings are shorter than a call to `memchr` is worth, so their start is searched by words.
+#[inline(always)]
+fn quote_or_escape(text: &[u8], start: usize) -> Option<(usize, u8)> {
+    const ONES: u64 = u64::MAX / 255;
+    let mut at = start;
+    while let Some(word) = text.get(at..)?.first_chunk().filter(|_| at < start + 40) {
+        // The lowest bit set is in the first byte that matches.
+        let matches = |byte: u8| {
+            let zeroed = u64::from_le_bytes(*word) ^ (ONES * u64::from(byte));
+            zeroed.wrapping_sub(ONES) & !zeroed & (ONES << 7)
+        };
+        let found = (matches(b'"') | matches(b'\\')).trailing_zeros() as usize / 8;
+        match word.get(found) {
+            Some(byte) => return Some((at + found, *byte)),
+            None => at += 8,
+        }
+    }
+    at += memchr::memchr2(b'"', b'\\', &text[at..])?;
+    Some((at, text[at]))
 }
 
 #[cfg(test)]
@@ -226,12 +262,13 @@ mod tests {
             any::<bool>().prop_map(Value::from),
             any::<i64>().prop_map(Value::from),
             any::<f64>().prop_map(Value::from),
-            "[a-c/\\\\\"\n\u{1}\u{7f}é😀]{0,4}".prop_map(Value::from),
+            "(#{5,50})?[a-c/\\\\\"\n\u{1}\u{7f}é😀]{0,4}".prop_map(Value::from),
         ];
         leaf.prop_recursive(4, 32, 5, |inner| {
             prop_oneof![
                 prop::collection::vec(inner.clone(), 0..5).prop_map(Value::from),
-                prop::collection::vec(("[a-c \"é]{0,2}", inner), 0..5).prop_map(Value::from_iter),
+                prop::collection::vec(("(n{5,8})?[a-c \"é]{0,2}", inner), 0..5)
+                    .prop_map(Value::from_iter),
             ]
         })
     }

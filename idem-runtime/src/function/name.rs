@@ -7,7 +7,10 @@ use std::borrow::Cow;
 /// The function's own generic arguments are dropped, so that calling it with a `&str` or a `String`
 /// is one operation. So are lifetimes, which compilers print differently.
 pub(super) fn of_function(closure: &'static str) -> Cow<'static, str> {
-    let mut name = closure.trim_end_matches("::{{closure}}");
+    let mut name = closure;
+    while let Some(outer) = name.strip_suffix("::{{closure}}") {
+        name = outer;
+    }
     if name.ends_with('>') {
         let mut depth = 0;
         let opens = name.char_indices().rfind(|&(at, bracket)| {
@@ -20,7 +23,7 @@ pub(super) fn of_function(closure: &'static str) -> Cow<'static, str> {
         });
         name = opens.map_or(name, |(at, _)| &name[..at]);
     }
-    if !name.contains('\'') {
+    if memchr::memchr(b'\'', name.as_bytes()).is_none() {
         return name.into();
     }
     ["'_, ", "<'_>", "'_ "]
