@@ -192,11 +192,8 @@ impl Idempotency {
             }
             #[cfg(feature = "axum")]
             (Resolution::Response(response), Front::Handler) => {
-                match crate::http::recording::record(
-                    response,
-                    Some(self.0.engine.limits.stored_size),
-                )
-                .await
+                match crate::http::recording::record(response, self.0.engine.limits.stored_size)
+                    .await
                 {
                     crate::front::Ending::Keep(_, recording) => request.result(&recording.parts()),
                     _ => return Err(RepairError::Refused("the response cannot be recorded")),

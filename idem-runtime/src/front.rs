@@ -5,14 +5,14 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 use tracing::Span;
-use tracing::field::display;
 
-use crate::engine::{Begun, Call, Claim, Front, Policy, Request};
+use crate::engine::{Begun, Call, Claim, Front, Policy, Request, Vigil};
 use crate::identity::{ANY, Digest, Hasher, Scope, Value};
 use crate::store::transaction::Transaction;
-use crate::{Attempt, Error, Id, Idempotency};
+use crate::{Attempt, Error, Id, Idempotency, observe};
 
 /// An expression's value, which may have failed to serialize.
 pub type Evaluated = Result<Value<'static>, Error>;
@@ -68,7 +68,6 @@ pub(crate) trait Source {
 /// A function's call, which has only its options.
 impl Source for () {}
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost each first request an allocation")]
 pub(crate) enum Admission<'a> {
     Run(Grant<'a>),
     Replay(Id, Bytes),
@@ -78,7 +77,7 @@ pub(crate) enum Admission<'a> {
 pub struct Grant<'a> {
     pub(crate) idem: &'a Idempotency,
     /// `None` if the call has no key, and needs none.
-    pub(crate) claim: Option<Claim<'a>>,
+    pub(crate) claim: Option<Box<Claim<'a>>>,
     pub(crate) key: Value<'a>,
     pub(crate) policy: Policy,
     pub(crate) fence: Option<u64>,
@@ -115,7 +114,7 @@ impl Options {
         let mut grant = Grant { idem, claim: None, key, policy: self.policy, fence: None };
         let Some(call) = call else { return Ok(Admission::Run(grant)) };
 
-        span.record("id", display(call.id));
+        observe::identify(span, call.id);
         let claim = match engine.begin(&call).await? {
             Begun::Replay(payload) => return Ok(Admission::Replay(call.id, payload)),
             Begun::Run(claim) => grant.claim.insert(claim),
@@ -203,7 +202,7 @@ impl Grant<'_> {
 
     /// Whether the attempt before this one ended without a result.
     pub fn follows_crash(&self) -> bool {
-        self.claim.as_ref().is_some_and(Claim::follows_crash)
+        self.claim.as_ref().is_some_and(|claim| claim.follows_crash())
     }
 
     /// The transaction's connection. The engine has checked its type, and nothing else holds it.
@@ -215,12 +214,9 @@ impl Grant<'_> {
         .ok()
     }
 
-    /// Runs the body, within its time limit if it has a claim.
-    pub(crate) async fn run<T>(&mut self, body: impl Future<Output = T> + Unpin) -> Option<T> {
-        match &mut self.claim {
-            Some(claim) => claim.run(body).await,
-            None => Some(body.await),
-        }
+    /// Starts the body, which has a time limit if it has a claim.
+    pub(crate) fn vigil(&mut self) -> Vigil<'_> {
+        Vigil::new(self.claim.as_mut_slice())
     }
 
     /// Ends the claim as the body's ending demands.
@@ -256,15 +252,20 @@ pub(crate) enum Ending<T, P> {
 }
 
 impl<T, P: Payload> Ending<T, P> {
+    /// The claim's futures are boxed, so that they weigh on neither the size nor the build time of
+    /// each function's own.
     pub(crate) async fn conclude(self, claim: &mut Claim<'_>) -> Result<T, Error> {
         match self {
-            Self::Keep(answer, payload) => claim.finish(&payload.parts()).await.map(|()| answer),
+            Self::Keep(answer, payload) => {
+                let result = claim.request().result(&payload.parts());
+                claim.finish(result).boxed().await.map(|()| answer)
+            }
             Self::Free(answer) => {
-                claim.free().await;
+                claim.free().boxed().await;
                 Ok(answer)
             }
-            Self::StillUnknown => Err(Box::pin(claim.still_unknown()).await),
-            Self::Interrupted => Err(Box::pin(claim.crash()).await),
+            Self::StillUnknown => Err(claim.still_unknown().boxed().await),
+            Self::Interrupted => Err(claim.crash().boxed().await),
         }
     }
 }

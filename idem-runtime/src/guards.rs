@@ -1,11 +1,12 @@
 //! Guards against different requests that spoil one thing: tokens, locks, versions and states.
 
 use std::pin::pin;
+use std::slice;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::engine::Policy;
+use crate::engine::{Policy, Vigil};
 use crate::front::Evaluated;
 use crate::identity::{Scope, Value};
 use crate::limits::positive;
@@ -80,7 +81,8 @@ impl Lock {
         let id = Id::of_lock(self.resource.as_ref().map_err(Error::clone)?);
         let mut lock = self.idem.0.engine.lock(id, self.policy).await?;
         let fence = lock.attempt();
-        let output = lock.run(pin!(async { body(fence).await })).await;
+        let body = async { body(fence).await };
+        let output = Vigil::new(slice::from_mut(&mut lock)).over(pin!(body)).await;
         lock.free().await;
         output.ok_or(Error::OutcomeUnknown(id))
     }

@@ -3,15 +3,31 @@
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 
 use tracing::Span;
-use tracing::field::Empty;
+use tracing::field::{Empty, display};
+
+use crate::Id;
 
 pub(crate) fn span(operation: &str) -> Span {
     tracing::info_span!("idempotent", operation, id = Empty, outcome = Empty)
 }
 
+// With tracing's `log` feature, which axum turns on, even a disabled span costs something to use.
+pub(crate) fn identify(span: &Span, id: Id) {
+    if !span.is_disabled() {
+        span.record("id", display(id));
+    }
+}
+
+pub(crate) fn within<T>(span: &Span, code: impl FnOnce() -> T) -> T {
+    let _entered = (!span.is_disabled()).then(|| span.enter());
+    code()
+}
+
 /// Notes how a call ended: `ran`, `replayed`, `unprotected`, or the code of its refusal.
 pub(crate) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
-    span.record("outcome", outcome);
+    if !span.is_disabled() {
+        span.record("outcome", outcome);
+    }
     #[cfg(feature = "metrics")]
     metrics::counter!("idem_calls_total", "operation" => operation.to_owned(), "outcome" => outcome).increment(1);
 }

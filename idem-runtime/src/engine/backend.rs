@@ -3,6 +3,7 @@
 use std::any::TypeId;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::poll_immediate;
 
 use super::{Engine, Lent};
@@ -54,10 +55,13 @@ impl<S: Store> Backend for S {
 impl Engine {
     /// Returns the record in the way, if any. Meeting the very value written is success: an
     /// earlier copy of the call got through.
-    pub(crate) async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
+    pub(crate) fn write(
+        &self,
+        write: Write,
+    ) -> impl Future<Output = Result<Option<Bytes>, StoreError>> {
         let value = write.value.clone();
-        let found = self.limited("write", self.store.write(write)).await?;
-        Ok(found.filter(|found| *found != value))
+        let found = self.limited("write", self.store.write(write));
+        found.map_ok(move |found| found.filter(|found| *found != value))
     }
 
     pub(crate) async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {

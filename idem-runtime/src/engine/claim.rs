@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{Either, OptionFuture, join, poll_immediate, select};
+use futures_util::future::join;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::gate::{Counted, Seat, Sighting};
@@ -65,8 +65,8 @@ pub(crate) struct Claim<'e> {
 }
 
 impl<'e> Claim<'e> {
-    pub(super) fn new(engine: &'e Engine, seat: Seat, call: &Call<'_>) -> Self {
-        Self {
+    pub(super) fn new(engine: &'e Engine, seat: Seat, call: &Call<'_>) -> Box<Self> {
+        Box::new(Self {
             engine,
             seat,
             running: engine.gate.running.admit(engine.limits.running),
@@ -80,7 +80,7 @@ impl<'e> Claim<'e> {
             debt: Debt::Nothing,
             transaction: None,
             lock: None,
-        }
+        })
     }
 
     /// Writes the claim, or returns what is in its way.
@@ -90,7 +90,7 @@ impl<'e> Claim<'e> {
         call: &Call<'_>,
     ) -> Result<Option<Sighting>, Error> {
         if self.running.is_none() {
-            return match self.engine.read(self.id()).await? {
+            return match Box::pin(self.engine.read(self.id())).await? {
                 Some(entry) if vacancy.over.is_none() => Ok(Some(Sighting::of(entry.value))),
                 _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")
                     .into()),
@@ -111,7 +111,7 @@ impl<'e> Claim<'e> {
         };
 
         let found = if let Some(connection) = call.transaction {
-            match self.engine.begin_transaction(connection, claim).await? {
+            match Box::pin(self.engine.begin_transaction(connection, claim)).await? {
                 Began::Claimed(transaction) => {
                     self.transaction = Some(Arc::new(transaction.into()));
                     None
@@ -134,7 +134,7 @@ impl<'e> Claim<'e> {
     }
 
     /// Gives up on a key that holds another record.
-    pub(super) fn concede(mut self) -> Seat {
+    pub(super) fn concede(&mut self) -> Seat {
         self.seat.hand_on()
     }
 
@@ -146,23 +146,8 @@ impl<'e> Claim<'e> {
         error
     }
 
-    /// Runs `body` and renews the lease meanwhile. Returns `None` if it passed its time limit.
-    pub(crate) async fn run<T>(&mut self, mut body: impl Future<Output = T> + Unpin) -> Option<T> {
-        self.start();
-        if let Some(output) = poll_immediate(&mut body).await {
-            return Some(output);
-        }
-        let renewals =
-            join(self.renew(), OptionFuture::from(self.lock.as_deref().map(Self::renew)));
-        // Renewal goes first, so that a body which spends the task's budget cannot starve it.
-        match select(Box::pin(renewals), body).await {
-            Either::Left(_) => None,
-            Either::Right((output, _)) => Some(output),
-        }
-    }
-
     /// From here on, the body may have had an effect.
-    pub(crate) fn start(&mut self) {
+    pub(super) fn start(&mut self) {
         self.debt = if self.front == Front::Lock { Debt::Release } else { Debt::Crash };
         if let Some(lock) = &mut self.lock {
             lock.start();
@@ -170,7 +155,7 @@ impl<'e> Claim<'e> {
     }
 
     /// Renews the lease until the body's time is up.
-    pub(crate) async fn renew(&self) {
+    pub(super) async fn renew(&self) {
         let Policy { lease, ttl, .. } = self.policy;
         let limit = self.staked + self.engine.limits.run_time;
         let mut due = self.staked + lease / 3;
@@ -179,7 +164,8 @@ impl<'e> Claim<'e> {
             let (id, sent) = (self.id(), Instant::now());
             let renewal = self.write(self.record.clone(), lease + ttl);
             // A renewal that hangs must not hold up the next one.
-            due = match timeout_at(limit.min(sent + lease / 3), self.engine.write(renewal)).await {
+            let renewed = timeout_at(limit.min(sent + lease / 3), self.engine.write(renewal));
+            due = match Box::pin(renewed).await {
                 Ok(Ok(None)) => sent + lease / 3,
                 Ok(Ok(Some(_))) => {
                     tracing::warn!(%id, "a running body lost its claim to a later attempt");
@@ -191,15 +177,14 @@ impl<'e> Claim<'e> {
         sleep_until(limit).await;
     }
 
-    /// Saves the result whose payload is `parts` joined. Only a transaction can fail to.
-    pub(crate) async fn finish(&mut self, parts: &[&[u8]]) -> Result<(), Error> {
-        let result = self.request.result(parts);
+    /// Saves `result`, a record made from this claim's request. Only a transaction can fail to.
+    pub(crate) async fn finish(&mut self, result: Bytes) -> Result<(), Error> {
         let Some(transaction) = self.transaction.clone() else {
             self.settle(Debt::Result(result)).await;
             return Ok(());
         };
-        let write = self.write(result.clone(), self.policy.ttl);
-        let committed = Box::pin(self.engine.commit(&transaction, write)).await;
+        let commit = self.engine.commit(&transaction, self.write(result.clone(), self.policy.ttl));
+        let committed = Box::pin(commit).await;
         self.seat.leave(|| committed.is_ok().then(|| Ok(Sighting::of(result))));
         committed
     }

@@ -22,7 +22,7 @@ pub(super) fn last_fence(recorded: u64) -> u64 {
 
 impl Engine {
     /// Takes the lock `id`, within the policy's `wait`. Its fencing number is the claim's attempt.
-    pub(crate) async fn lock(&self, id: Id, policy: Policy) -> Result<Claim<'_>, Error> {
+    pub(crate) async fn lock(&self, id: Id, policy: Policy) -> Result<Box<Claim<'_>>, Error> {
         let mut place = self.gate.line.join(id);
         let mut wait = policy.wait;
         // Taking turns here spares the holder from waking every waiter each time.
@@ -82,7 +82,7 @@ impl Claim<'_> {
         } else {
             match select(pin!(self.renew()), pin!(engine.lock(id, policy))).await {
                 Either::Left(_) => Err(Error::Locked),
-                Either::Right((lock, _)) => lock.map(|lock| (lock.attempt(), Some(Box::new(lock)))),
+                Either::Right((lock, _)) => lock.map(|lock| (lock.attempt(), Some(lock))),
             }
         };
         match taken {

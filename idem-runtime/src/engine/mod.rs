@@ -18,6 +18,7 @@ mod line;
 mod lock;
 mod record;
 mod settlement;
+mod vigil;
 
 use std::any::TypeId;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
 use self::gate::{Counted, Gate, News, Seat, Sighting};
 pub(crate) use self::record::{Front, Record, Request};
+pub(crate) use self::vigil::Vigil;
 use crate::limits::{CENTURY, positive};
 use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Limits};
@@ -89,9 +91,8 @@ pub(crate) struct Call<'a> {
     pub(crate) transaction: Option<TypeId>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost each first request an allocation")]
 pub(crate) enum Begun<'e> {
-    Run(Claim<'e>),
+    Run(Box<Claim<'e>>),
     /// The payload of the key's result.
     Replay(Bytes),
 }
@@ -164,6 +165,7 @@ impl Engine {
                         Err(error) => return Err(claim.fail(error)),
                     };
                     let mut seat = claim.concede();
+                    drop(claim);
                     match call.judge(&seen) {
                         Ok(Verdict::Wait) if !call.policy.wait.is_zero() => self.watch(seat, seen),
                         verdict => {
@@ -189,7 +191,7 @@ impl Engine {
         call: &Call<'_>,
     ) -> Result<Option<Sighting>, Error> {
         let is_token = call.is_token;
-        let mut seen = if is_token { self.look(call.id).await? } else { None };
+        let mut seen = if is_token { Box::pin(self.look(call.id)).await? } else { None };
         // Each further round means that another process changed the record under us.
         for _ in 0..8 {
             let vacancy = match seen.as_ref().map(|seen| call.judge(seen)) {
@@ -209,7 +211,7 @@ impl Engine {
                 }
             };
             if needs_clock {
-                seen = self.look(call.id).await?;
+                seen = Box::pin(self.look(call.id)).await?;
             }
         }
         Ok(Some(Sighting::Uncommitted))

@@ -8,14 +8,14 @@ use std::pin::pin;
 use std::time::Duration;
 
 use foldhash::HashSet;
-use futures_util::future::{Either, join_all, poll_immediate, select};
+use futures_util::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::{Arguments, Operation, Outcome, Results, ending, replay};
-use crate::engine::{Begun, Call, Claim, Policy};
+use crate::engine::{Begun, Call, Claim, Policy, Vigil};
 use crate::front::Ending;
 use crate::identity::Value;
 use crate::{Error, observe};
@@ -134,23 +134,13 @@ impl Operation {
     /// Runs `bulk` under all of `claims`, and settles each with its result.
     async fn run_bulk<T: Serialize + DeserializeOwned, E>(
         &self,
-        mut claims: Vec<Claim<'_>>,
+        mut claims: Vec<Box<Claim<'_>>>,
         bulk: impl Future<Output = Vec<Result<T, E>>>,
     ) -> Vec<Result<Result<T, E>, Error>> {
         if claims.is_empty() {
             return Vec::new();
         }
-        claims.iter_mut().for_each(Claim::start);
-        let mut bulk = pin!(bulk);
-        let results = match poll_immediate(&mut bulk).await {
-            Some(results) => Some(results),
-            None => {
-                match select(unconstrained(join_all(claims.iter().map(Claim::renew))), bulk).await {
-                    Either::Left(_) => None,
-                    Either::Right((results, _)) => Some(results),
-                }
-            }
-        };
+        let results = Vigil::new(&mut claims).over(pin!(bulk)).await;
         // With too few results or too many, there is no telling which is whose.
         let mut results =
             results.filter(|results| results.len() == claims.len()).into_iter().flatten();

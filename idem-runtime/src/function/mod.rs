@@ -10,10 +10,10 @@ mod name;
 mod operation;
 mod returns;
 
+use std::future::poll_fn;
 use std::pin::pin;
 
 use futures_util::FutureExt;
-use tracing::Instrument;
 
 pub use self::arguments::Arguments;
 pub use self::operation::{Operation, Outcome};
@@ -54,15 +54,19 @@ pub(crate) async fn run<T, E, Body: Future<Output = Option<Result<T, E>>>>(
     body: impl FnOnce(&Grant<'_>) -> Body,
 ) -> Result<Outcome<Result<T, E>>, Error> {
     let span = observe::span(operation);
-    let (name, outcome) = match options.admit(idem, operation, &(), &span).await {
+    let (name, outcome) = match options.admit(idem, operation, &(), &span).boxed().await {
         Err(error) => ("", Err(error)),
         Ok(Admission::Replay(id, payload)) => {
             ("replayed", replay(id, &payload, &results).map(Outcome::Replayed))
         }
         Ok(Admission::Run(mut grant)) => {
-            let body = body(&grant).instrument(span.clone());
             // A panic, like a drop, goes on to the caller, and the claim marks the crash.
-            let ending = match grant.run(pin!(body)).await {
+            let ran = {
+                let mut body = pin!(body(&grant));
+                let body = poll_fn(|cx| observe::within(&span, || body.as_mut().poll(cx)));
+                grant.vigil().over(body).await
+            };
+            let ending = match ran {
                 Some(Some(result)) => ending(result, &results, idem),
                 Some(None) => Ending::StillUnknown,
                 None => Ending::Interrupted,

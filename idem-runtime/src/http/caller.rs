@@ -5,38 +5,44 @@ use axum::extract::{
     Form, Json, MatchedPath, Multipart, NestedPath, OriginalUri, Path, Query, RawForm,
     RawPathParams, RawQuery, State,
 };
-use axum::http::header::{AUTHORIZATION, COOKIE};
-use axum::http::{HeaderName, Method, Uri, Version};
+use axum::http::{Method, Uri, Version};
 use bytes::BytesMut;
 
-use super::head::Head;
 use crate::Id;
 use crate::identity::{ANY, Digest, Hasher};
 
-pub(super) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+/// A header that tells who is calling. Its number is hashed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Credential {
+    Authorization,
+    ApiKey,
+    Cookie,
+}
 
 /// A digest of the request's credentials, salted with the record's id so that equal credentials
 /// cannot be spotted across records.
-pub(super) fn credentials(id: Id, head: &Head) -> Digest {
-    let names = [AUTHORIZATION, API_KEY, COOKIE];
-    let [authorization, api_keys, cookies] = names.each_ref().map(|name| head.values(name));
-    // HTTP/2 may split cookies over several headers, and clients order them as they like.
-    let cookies = cookies.flat_map(|value| value.split(|byte| *byte == b';'));
-    let mut cookies: Vec<_> =
-        cookies.map(<[u8]>::trim_ascii).filter(|cookie| !cookie.is_empty()).collect();
-    cookies.sort_by_key(|cookie| cookie.split(|byte| *byte == b'=').next());
-
-    let mut credentials = (authorization.map(|value| (0, value)))
-        .chain(api_keys.map(|value| (1, value)))
-        .chain(cookies.into_iter().map(|cookie| (2, cookie)))
-        .peekable();
-    if credentials.peek().is_none() {
+pub(super) fn digest<'h>(id: Id, headers: impl Iterator<Item = (Credential, &'h [u8])>) -> Digest {
+    let mut credentials = Vec::new();
+    for (kind, value) in headers {
+        if kind != Credential::Cookie {
+            credentials.push((kind, &[][..], value));
+            continue;
+        }
+        // HTTP/2 may split cookies over several headers, and clients order them as they like.
+        let cookies = value.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
+        for cookie in cookies.filter(|cookie| !cookie.is_empty()) {
+            let name = cookie.split(|byte| *byte == b'=').next().unwrap_or_default();
+            credentials.push((kind, name, cookie));
+        }
+    }
+    if credentials.is_empty() {
         return ANY;
     }
+    credentials.sort_by_key(|(kind, name, _)| (*kind, *name));
     let mut hasher = Hasher::default();
     hasher.field(id.as_bytes());
-    for (kind, value) in credentials {
-        hasher.count(kind).field(value);
+    for (kind, _, value) in credentials {
+        hasher.count(kind as usize).field(value);
     }
     hasher.finish()
 }

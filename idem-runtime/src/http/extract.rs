@@ -7,6 +7,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::{StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
 use http_body_util::LengthLimitError;
 
 use super::body;
@@ -30,7 +31,7 @@ impl<S: Sync, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
     type Rejection = T::Rejection;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, T::Rejection> {
-        Handover::take_from(parts);
+        Handover::take_from(&parts.extensions);
         T::from_request_parts(parts, state).await.map(Self)
     }
 }
@@ -51,8 +52,8 @@ where
     type Rejection = Response;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let mut head = head(&request, KEY);
         let (mut parts, body) = request.into_parts();
-        let mut head = head(&parts, KEY);
         // It may be the one that authenticates, so it runs before any of the body is read.
         let value =
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
@@ -70,37 +71,41 @@ where
 {
     type Rejection = Response;
 
-    fn from_request(
-        request: Request,
-        state: &S,
-    ) -> impl Future<Output = Result<Self, Response>> + Send {
-        let (parts, body) = request.into_parts();
-        let mut head = head(&parts, KEY);
-        let mut request = Request::from_parts(parts, body);
-        async move {
-            if BUFFER {
-                request = request.with_limited_body();
-                buffer_in_place(&mut request, &mut head).await?;
-            }
-            let value = T::from_request(request, state).await;
-            Ok(Self(value.map_err(IntoResponse::into_response)?, head))
+    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let (mut request, mut head) = see(request, BUFFER, KEY);
+        if BUFFER && let Some(rejection) = buffer_in_place(&mut request, &mut head).await {
+            return Err(rejection);
+        }
+        match T::from_request(request, state).await {
+            Ok(value) => Ok(Self(value, head)),
+            Err(rejection) => Err(rejection.into_response()),
         }
     }
 }
 
-fn head(parts: &Parts, key_length: usize) -> Box<Head> {
-    Handover::take_from(parts);
-    Head::new(parts, |name| name.as_str().len() == key_length)
+pub(super) fn head(request: &Request, key_length: usize) -> Box<Head> {
+    Handover::take_from(request.extensions());
+    Head::new(request, key_length)
+}
+
+fn see(request: Request, buffers: bool, key_length: usize) -> (Request, Box<Head>) {
+    let head = head(&request, key_length);
+    (if buffers { request.with_limited_body() } else { request }, head)
 }
 
 /// Gives `head` the request's limited body, and leaves the request able to give it again.
-pub(super) async fn buffer_in_place(
-    request: &mut Request,
-    head: &mut Head,
-) -> Result<(), Response> {
-    head.body = buffer(request.body_mut()).await?;
-    *request.body_mut() = head.body.clone().into();
-    Ok(())
+pub(super) fn buffer_in_place<'r>(
+    request: &'r mut Request,
+    head: &'r mut Head,
+) -> BoxFuture<'r, Option<Response>> {
+    Box::pin(async {
+        match buffer(request.body_mut()).await {
+            Ok(body) => head.body = body,
+            Err(rejection) => return Some(rejection),
+        }
+        *request.body_mut() = head.body.clone().into();
+        None
+    })
 }
 
 /// Reads a body that `DefaultBodyLimit` already limits, and fails as axum's own extractors do.

@@ -5,8 +5,8 @@
 use std::borrow::Cow;
 use std::convert::Infallible;
 
+use axum::http::Method;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
-use axum::http::{Method, Uri};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use percent_encoding::percent_decode;
@@ -22,22 +22,28 @@ enum Reading {
     Multipart,
 }
 
-pub(crate) fn request(
-    method: &Method,
-    uri: &Uri,
-    content_type: Option<&[u8]>,
+/// What a request asks, apart from its body.
+pub(super) struct Target<'a> {
+    pub(super) method: &'a Method,
+    pub(super) path: &'a [u8],
+    pub(super) query: &'a [u8],
+}
+
+pub(super) fn request(
+    Target { method, path, query }: &Target<'_>,
+    content_type: &[u8],
     body: &Bytes,
     json_depth: usize,
 ) -> Result<Digest, Error> {
     let mut hasher = Hasher::default();
     hasher.field(method.as_str());
 
-    let segments = || uri.path().as_bytes().split(|byte| *byte == b'/');
+    let segments = || path.split(|byte| *byte == b'/');
     hasher.count(segments().count());
     for segment in segments() {
         hasher.field(Cow::from(percent_decode(segment)));
     }
-    hash_fields(&mut hasher, uri.query().unwrap_or_default().as_bytes());
+    hash_fields(&mut hasher, query);
 
     let media = MediaType::of(content_type);
     media.hash(&mut hasher);
@@ -58,34 +64,39 @@ pub(crate) fn request(
 
 /// Hashes a query or form by name. Fields of one name keep their order.
 fn hash_fields(hasher: &mut Hasher, encoded: &[u8]) {
-    // Decoded to bytes, since lossy text would make `%FE` equal to `%FF`.
-    fn decode(text: &[u8]) -> Cow<'_, [u8]> {
-        if memchr::memchr2(b'+', b'%', text).is_none() {
-            return text.into();
-        }
-        let mut decoded = Vec::with_capacity(text.len());
-        for word in text.split(|byte| *byte == b'+') {
-            decoded.extend(percent_decode(word).chain([b' ']));
-        }
-        decoded.pop();
-        decoded.into()
-    }
-
     if encoded.is_empty() {
         hasher.count(0);
         return;
     }
-    let fields = encoded.split(|byte| *byte == b'&').filter(|field| !field.is_empty());
-    let mut fields: Vec<_> = fields
-        .map(|field| {
-            let mut halves = field.splitn(2, |byte| *byte == b'=');
-            (decode(halves.next().unwrap_or_default()), halves.next().unwrap_or_default())
-        })
-        .collect();
-    fields.sort_by(|a, b| a.0.cmp(&b.0));
+    let spaced: Vec<_> =
+        encoded.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
+    // Decoded to bytes, since lossy text would make `%FE` equal to `%FF`.
+    let mut text = Vec::with_capacity(spaced.len());
+    let mut decode = |mut piece: &[u8]| {
+        let start = text.len();
+        while let Some(at) = piece.iter().position(|byte| *byte == b'%') {
+            let mut byte = [b'%'];
+            let digits = piece.get(at + 1..at + 3).unwrap_or_default();
+            let length = hex::decode_to_slice(digits, &mut byte).map_or(1, |()| 3);
+            text.extend_from_slice(&piece[..at]);
+            text.extend(byte);
+            piece = &piece[at + length..];
+        }
+        text.extend_from_slice(piece);
+        start..text.len()
+    };
+    let (mut fields, mut start) = (Vec::new(), 0);
+    for end in memchr::memchr_iter(b'&', &spaced).chain([spaced.len()]) {
+        let mut halves = spaced[start..end].splitn(2, |byte| *byte == b'=');
+        if end > start {
+            fields.push([(); 2].map(|()| decode(halves.next().unwrap_or_default())));
+        }
+        start = end + 1;
+    }
+    fields.sort_by_key(|[name, _]| &text[name.clone()]);
     hasher.count(fields.len());
-    for (name, value) in fields {
-        hasher.field(name).content(&decode(value));
+    for [name, value] in fields {
+        hasher.field(&text[name]).content(&text[value]);
     }
 }
 
@@ -99,8 +110,15 @@ struct MediaType<'a> {
 }
 
 impl<'a> MediaType<'a> {
-    fn of(content_type: Option<&'a [u8]>) -> Self {
-        let Some(header) = content_type else { return Self::default() };
+    fn of(header: &'a [u8]) -> Self {
+        // The commonest spellings need no parser.
+        if let b"application/json"
+        | b"application/json; charset=utf-8"
+        | b"application/json; charset=UTF-8"
+        | b"application/json;charset=UTF-8" = header
+        {
+            return Self { essence: b"application/json".into(), ..Self::default() };
+        }
         let is_plain = |byte: &u8| matches!(byte, b'a'..=b'z' | b'/' | b'-' | b'+' | b'.');
         let parsed = (!header.iter().all(is_plain))
             .then(|| str::from_utf8(header).ok()?.parse::<mime::Mime>().ok())
@@ -151,7 +169,8 @@ impl<'a> MediaType<'a> {
             for text in [part.name(), part.file_name()] {
                 hasher.count(text.is_some().into()).field(text.unwrap_or_default());
             }
-            MediaType::of(part.headers().get(CONTENT_TYPE).map(AsRef::as_ref)).hash(&mut hasher);
+            MediaType::of(part.headers().get(CONTENT_TYPE).map_or(b"", AsRef::as_ref))
+                .hash(&mut hasher);
             let mut others: Vec<_> = (part.headers().iter())
                 .filter(|(name, _)| ![CONTENT_TYPE, CONTENT_LENGTH].contains(name))
                 .filter(|(name, _)| *name != CONTENT_DISPOSITION || part.name().is_none())
@@ -181,8 +200,8 @@ mod tests {
     use super::*;
 
     fn digest(media: &str, body: Vec<u8>) -> Digest {
-        request(&Method::POST, &Uri::from_static("/"), Some(media.as_bytes()), &body.into(), 128)
-            .unwrap()
+        let target = Target { method: &Method::POST, path: b"/", query: b"" };
+        request(&target, media.as_bytes(), &body.into(), 128).unwrap()
     }
 
     fn form<'a>(fields: impl Iterator<Item = (&'a String, &'a Vec<u8>)>, space: &str) -> Digest {

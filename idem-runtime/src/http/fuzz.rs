@@ -1,6 +1,6 @@
 //! What the targets in `fuzz/` check of the private parsers.
 
-use axum::http::{Method, Uri};
+use axum::http::Method;
 use bytes::Bytes;
 
 use super::{fingerprint, key, recording};
@@ -26,11 +26,12 @@ pub fn record(input: &[u8]) {
 
 /// No body or media type makes a fingerprint panic, and canonical JSON means what its input did.
 pub fn fingerprint(input: &[u8]) {
-    let (body, uri) = (Bytes::copy_from_slice(input), Uri::try_from(input).unwrap_or_default());
+    let body = Bytes::copy_from_slice(input);
+    let target = fingerprint::Target { method: &Method::POST, path: input, query: input };
     for media in
         [&b"application/x-www-form-urlencoded"[..], b"multipart/form-data; boundary=b", input]
     {
-        _ = fingerprint::request(&Method::POST, &uri, Some(media), &body, 128);
+        _ = fingerprint::request(&target, media, &body, 128);
     }
     let canonical = json::canonical(input, 128);
     if let Ok(value) = serde_json::from_slice::<serde_json::Value>(input) {

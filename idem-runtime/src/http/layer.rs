@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::future::poll_fn;
-use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,7 +11,7 @@ use std::time::Duration;
 
 use axum::RequestExt;
 use axum::extract::Request;
-use axum::http::{HeaderName, request::Parts};
+use axum::http::{Extensions, HeaderName, request::Parts};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -20,10 +19,10 @@ use serde::Serialize;
 use tower_service::Service;
 use tracing::Instrument;
 
-use super::handler::{Answer, Visit, limit};
-use super::head::Head;
+use super::extract;
+use super::handler::Answer;
 use super::unit::Unit;
-use super::{extract, recording};
+use super::visit::Visit;
 use crate::engine::Policy;
 use crate::front::{Ending, Fingerprint, Key, Options, Source};
 use crate::identity::{Scope, Value};
@@ -126,9 +125,10 @@ impl ProtectLayer {
     }
 
     async fn serve<S: Inner>(&self, mut inner: S, request: Request) -> Response {
+        let mut head = extract::head(&request, self.header.as_str().len());
+        // The layer's operations are apart from the attribute's.
+        head.operation.insert_str(0, "layer ");
         let (mut parts, body) = request.into_parts();
-        let mut head = Head::new(&parts, |name| name == self.header);
-        head.is_layer = true;
         let options = Options {
             scope: (self.callers.0)(&parts),
             fingerprint: Fingerprint::Request,
@@ -137,7 +137,6 @@ impl ProtectLayer {
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
         let handover = Handover::default();
-        Handover::take_from(&parts);
         parts.extensions.insert(handover.clone());
         let mut request = Request::from_parts(parts, body);
         if head.header(self.header.as_str()).is_ok_and(|key| key.is_blank()) {
@@ -146,43 +145,47 @@ impl ProtectLayer {
             }
         } else {
             request = request.with_limited_body();
-            if let Err(rejection) = extract::buffer_in_place(&mut request, &mut head).await {
+            if let Some(rejection) = extract::buffer_in_place(&mut request, &mut head).await {
                 return rejection;
             }
         }
 
-        let (visit, mut grant) = (Visit::new(&head, &options, None), None);
-        let grant = match visit.admit(&mut grant).await {
+        let visit = Visit::new(&head, &options, None);
+        let mut grant = match visit.admit().await {
             Ok(grant) => grant,
             Err(response) => return response,
         };
-        let limit = limit(grant);
-        let mut response =
-            pin!(async { inner.respond(request).await }.instrument(visit.span.clone()));
+        let mut response = pin!(async { inner.respond(request).await });
         let mut early = None;
-        let work = async {
-            early = poll_fn(|cx| match response.as_mut().poll(cx) {
-                Poll::Pending if !handover.is_taken() => Poll::Pending,
-                Poll::Pending => Poll::Ready(None),
-                Poll::Ready(response) => Poll::Ready(Some(response)),
-            })
-            .await;
-            let response = early.take_if(|_| !handover.is_taken())?;
-            if (self.unknown_if)(&response) {
-                return Some(Ending::Interrupted);
-            }
-            let frees = visit.frees(&response, false, &*self.retry_if);
-            Some(recording::record(response, limit.filter(|_| !frees)).await)
-        };
-        let ending = grant.run(pin!(AssertUnwindSafe(work).catch_unwind())).await;
-        let ending = match ending.map(Result::transpose) {
-            Some(None) => {
-                grant.claim.take().into_iter().for_each(|claim| claim.abandon());
-                return if let Some(response) = early { response } else { response.await };
-            }
-            ending => ending.flatten(),
-        };
-        visit.conclude(grant, ending).await
+        let mut watch = visit.watch(&mut grant);
+        let ending = poll_fn(|cx| {
+            let mut is_handed_over = false;
+            let poll = watch.poll(cx, &mut |cx| {
+                let poll = response.as_mut().poll(cx);
+                is_handed_over = handover.is_taken();
+                match poll {
+                    Poll::Ready(response) if is_handed_over => {
+                        early = Some(response);
+                        Poll::Pending
+                    }
+                    poll => poll.map(|response| match (self.unknown_if)(&response) {
+                        true => Ending::Interrupted,
+                        false => visit.judge(response, false, &mut &*self.retry_if),
+                    }),
+                }
+            });
+            if is_handed_over { Poll::Ready(None) } else { poll.map(Some) }
+        })
+        .await;
+        drop(watch);
+        if let Some(ending) = ending {
+            return visit.conclude(grant, ending).await;
+        }
+        grant.claim.take().into_iter().for_each(|claim| claim.abandon());
+        match early {
+            Some(response) => response,
+            None => response.instrument(visit.span.clone()).await,
+        }
     }
 }
 
@@ -194,8 +197,8 @@ impl ProtectLayer {
 pub(super) struct Handover(Arc<AtomicBool>);
 
 impl Handover {
-    pub(super) fn take_from(request: &Parts) {
-        request.extensions.get().inspect(|Self(is_taken)| is_taken.store(true, Relaxed));
+    pub(super) fn take_from(extensions: &Extensions) {
+        extensions.get().inspect(|Self(is_taken)| is_taken.store(true, Relaxed));
     }
 
     fn is_taken(&self) -> bool {

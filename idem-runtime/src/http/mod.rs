@@ -18,6 +18,7 @@ pub(crate) mod recording;
 #[doc(hidden)]
 pub(crate) mod unit;
 mod version;
+mod visit;
 
 use axum::Extension;
 use axum::http::HeaderName;

@@ -36,15 +36,16 @@ impl Payload for Recording {
     }
 }
 
-/// Records `response`, unless there is no `limit`. Its body is kept if its size is known and within
-/// the limit, and is otherwise left unread.
-pub(crate) async fn record(
-    mut response: Response,
-    limit: Option<usize>,
-) -> Ending<Response, Recording> {
+/// `response`, without any claim of its own to be a replay.
+pub(super) fn unmarked(mut response: Response) -> Response {
     response.headers_mut().remove(REPLAYED);
-    let Some(limit) = limit else { return Ending::Free(response) };
-    let (parts, body) = response.into_parts();
+    response
+}
+
+/// Records `response`. Its body is kept if its size is known and within `limit`, and is otherwise
+/// left unread.
+pub(crate) async fn record(response: Response, limit: usize) -> Ending<Response, Recording> {
+    let (parts, body) = unmarked(response).into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
     let read =
         if fits && !parts.status.is_informational() { read(body, limit).await } else { Err(body) };
@@ -176,7 +177,7 @@ mod tests {
             let builder = Response::builder().status(status);
             let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value.as_bytes()));
             let response = builder.body(Body::from(body.clone())).unwrap();
-            let Some(Ending::Keep(first, recording)) = record(response, Some(1000)).now_or_never() else { panic!() };
+            let Some(Ending::Keep(first, recording)) = record(response, 1000).now_or_never() else { panic!() };
 
             let mut again = replay(Id::from_bytes([0; 16]), recording.parts().concat().into()).unwrap();
             again.headers_mut().remove(REPLAYED).unwrap();

@@ -1,13 +1,15 @@
 //! Makes claim, body and save one unit that cannot be cancelled.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
@@ -19,10 +21,24 @@ use super::handler::Answer;
 /// routed, with its types known, just as it is without the attribute.
 #[must_use = "a handler does nothing unless awaited"]
 pub struct Unit<F> {
-    future: Option<Pin<Box<F>>>,
-    /// Set once the future has started. `Drop` could not name the bounds that spawning needs.
-    spawn: Option<fn(Pin<Box<F>>)>,
+    unstarted: Option<Pin<Box<F>>>,
+    started: Started,
+}
+
+/// The part of a unit that is compiled once for all handlers.
+struct Started {
+    work: Option<Pin<Box<dyn Work>>>,
     accept: Option<Accept>,
+}
+
+trait Work: Send {
+    fn advance(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Response>;
+}
+
+impl<R, F: Future<Output = Answer<R>> + Send> Work for F {
+    fn advance(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Response> {
+        Poll::Ready(ready!(self.poll(cx)).into_response())
+    }
 }
 
 /// Lets a future tell its unit to answer 202, and to leave it running.
@@ -37,33 +53,19 @@ impl Accept {
         Some(Self { at: Instant::now() + time, is_due: Arc::default() })
     }
 
-    /// `body`, which also tells the unit when it has run for too long.
-    pub(super) fn during<T>(
-        accept: Option<&Self>,
-        mut body: impl Future<Output = T> + Unpin,
-    ) -> impl Future<Output = T> + Unpin {
-        let mut timer = accept.map(|accept| (&accept.is_due, Box::pin(sleep_until(accept.at))));
-        poll_fn(move |cx| {
-            let poll = body.poll_unpin(cx);
-            if poll.is_pending()
-                && let Some((is_due, timer)) = &mut timer
-            {
-                is_due.store(timer.poll_unpin(cx).is_ready(), Relaxed);
-            }
-            poll
+    /// Tells the unit once the time has come.
+    pub(super) fn alarm(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            sleep_until(self.at).await;
+            self.is_due.store(true, Relaxed);
         })
     }
 }
 
 impl<F> Unit<F> {
     pub fn new(accept: Option<Accept>, future: impl FnOnce(Option<Accept>) -> F) -> Self {
-        Self { future: Some(Box::pin(future(accept.clone()))), spawn: None, accept }
-    }
-
-    fn detach(&mut self) {
-        if let (Some(future), Some(spawn)) = (self.future.take(), self.spawn) {
-            spawn(future);
-        }
+        let unstarted = Some(Box::pin(future(accept.clone())));
+        Self { unstarted, started: Started { work: None, accept } }
     }
 }
 
@@ -71,39 +73,46 @@ impl<R, F: Future<Output = Answer<R>> + Send + 'static> Future for Unit<F> {
     type Output = Answer<R>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer<R>> {
-        // Taken out meanwhile, so that a future which panics is not spawned.
-        let Some(mut future) = self.future.take() else { return Poll::Pending };
-        if let answer @ Poll::Ready(_) = future.as_mut().poll(cx) {
-            return answer;
+        let unit = &mut *self;
+        if let Some(future) = unit.unstarted.take() {
+            unit.started.work = Some(future);
         }
-        self.future = Some(future);
-        self.spawn = Some(|future| spawn(future));
+        Poll::Ready(Answer::new(ready!(unit.started.poll(cx))))
+    }
+}
+
+impl Started {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Response> {
+        // Taken out meanwhile, so that a future which panics is not spawned.
+        let Some(mut work) = self.work.take() else { return Poll::Pending };
+        if let response @ Poll::Ready(_) = work.as_mut().advance(cx) {
+            return response;
+        }
+        self.work = Some(work);
         if !self.accept.as_ref().is_some_and(|accept| accept.is_due.load(Relaxed)) {
             return Poll::Pending;
         }
         self.detach();
-        Poll::Ready(Answer::new(super::problem::accepted()))
+        Poll::Ready(super::problem::accepted())
     }
-}
 
-/// Spawns a trait object, so that tokio's task code is not compiled again for every handler.
-fn spawn<R>(future: Pin<Box<impl Future<Output = R> + Send + 'static>>) {
-    fn spawn(future: futures_util::future::BoxFuture<'static, ()>) {
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(future.in_current_span());
+    fn detach(&mut self) {
+        if let Some(mut work) = self.work.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(poll_fn(move |cx| work.as_mut().advance(cx).map(drop)).in_current_span());
         }
     }
-    spawn(Box::pin(async { drop(future.await) }));
 }
 
-impl<F> Drop for Unit<F> {
+impl Drop for Started {
     fn drop(&mut self) {
         self.detach();
     }
 }
 
-impl<F> std::fmt::Debug for Unit<F> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl<F> fmt::Debug for Unit<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Unit").finish_non_exhaustive()
     }
 }

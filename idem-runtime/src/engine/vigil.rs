@@ -1,0 +1,64 @@
+//! Keeping claims alive while their body runs, and stopping it at its time limit.
+
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::task::unconstrained;
+
+use super::Claim;
+
+/// Watches over one body. It is polled rather than awaited, so that its code is compiled once for
+/// all bodies.
+pub(crate) struct Vigil<'c> {
+    claims: &'c [Box<Claim<'c>>],
+    /// A body that finishes at once never pays for these.
+    renewals: Option<BoxFuture<'c, ()>>,
+}
+
+impl<'c> Vigil<'c> {
+    /// From here on, the body counts as started under each of `claims`. With none, it has no limit.
+    pub(crate) fn new(claims: &'c mut [Box<Claim<'_>>]) -> Self {
+        claims.iter_mut().for_each(|claim| claim.start());
+        Self { claims, renewals: None }
+    }
+
+    /// Polls `body`, and gives `None` once it has passed its time limit.
+    pub(crate) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Option<T>> {
+        let is_first = self.renewals.is_none();
+        if !is_first && self.is_overdue(cx) {
+            return Poll::Ready(None);
+        }
+        match body(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending if is_first && self.is_overdue(cx) => Poll::Ready(None),
+            Poll::Pending => Poll::Pending,
+        }
+    }
+
+    /// Like `poll`, as a future.
+    pub(crate) fn over<T>(
+        mut self,
+        mut body: impl Future<Output = T> + Unpin,
+    ) -> impl Future<Output = Option<T>> {
+        std::future::poll_fn(move |cx| self.poll(cx, |cx| body.poll_unpin(cx)))
+    }
+
+    /// Sends the renewals that are due. A body that spends its task's budget cannot starve them.
+    fn is_overdue(&mut self, cx: &mut Context<'_>) -> bool {
+        let renewals = self.renewals.get_or_insert_with(|| match self.claims {
+            [] => Box::pin(std::future::pending()),
+            [claim] if claim.lock.is_none() => Box::pin(unconstrained(claim.renew())),
+            claims => {
+                let locks = claims.iter().filter_map(|claim| claim.lock.as_ref());
+                let renewals = join_all(claims.iter().chain(locks).map(|claim| claim.renew()));
+                Box::pin(unconstrained(renewals).map(drop))
+            }
+        });
+        renewals.poll_unpin(cx).is_ready()
+    }
+}

@@ -1,0 +1,159 @@
+//! One request's way from its head to its answer, under the attribute or the layer.
+//!
+//! The futures here are boxed. Otherwise rustc would prove, again and again for each handler, that
+//! the whole engine is `Send`.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use axum::response::Response;
+use futures_util::future::BoxFuture;
+use tracing::Span;
+
+use super::head::Head;
+use super::unit::Accept;
+use super::{problem, recording};
+use crate::engine::Vigil;
+use crate::front::{Admission, Ending, Grant, Options};
+use crate::{Error, Idempotency, ambient, observe};
+
+/// How a body ended, before its response is recorded.
+pub(super) type Unrecorded = Ending<Response, ()>;
+
+pub(super) struct Visit<'a> {
+    head: &'a Head,
+    options: &'a Options,
+    accept: Option<Accept>,
+    pub(super) span: Span,
+}
+
+impl<'a> Visit<'a> {
+    pub(super) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
+        let span = observe::span(options.name.unwrap_or(&head.operation));
+        Self { head, options, accept, span }
+    }
+
+    fn operation(&self) -> &str {
+        self.options.name.unwrap_or(&self.head.operation)
+    }
+
+    fn idem(&self) -> Result<&'a Idempotency, Error> {
+        self.options
+            .store
+            .as_ref()
+            .or(self.head.layered.as_ref())
+            .map_or_else(|| ambient::get(), Ok)
+    }
+
+    /// Lets the body run, or else answers in its place.
+    pub(super) fn admit(&self) -> BoxFuture<'_, Result<Grant<'a>, Response>> {
+        Box::pin(async {
+            let idem = self.idem().map_err(|error| self.refuse(error))?;
+            match self.options.admit(idem, self.operation(), self.head, &self.span).await {
+                Ok(Admission::Run(grant)) => Ok(grant),
+                Ok(Admission::Replay(id, payload)) => {
+                    Err(self.answer("replayed", recording::replay(id, payload)))
+                }
+                Err(Error::InProgress(_)) if self.accept.is_some() => {
+                    Err(self.answer("accepted", Ok(problem::accepted())))
+                }
+                Err(error) => Err(self.refuse(error)),
+            }
+        })
+    }
+
+    /// Starts to watch over the application's code.
+    pub(super) fn watch<'w>(&'w self, grant: &'w mut Grant<'_>) -> Watch<'w> {
+        let has_claim = grant.claim.is_some();
+        let accept = self.accept.as_ref().filter(|_| has_claim).map(Accept::alarm);
+        Watch { vigil: grant.vigil(), span: &self.span, has_claim, accept }
+    }
+
+    /// Decides whether `response` is a failure that frees the key. In a transaction, just an `Err` is.
+    pub(super) fn judge(
+        &self,
+        response: Response,
+        is_err: bool,
+        retry: &mut dyn FnMut(&Response) -> bool,
+    ) -> Unrecorded {
+        let frees = match self.options.transaction {
+            Some(_) => is_err,
+            None => (is_err || response.status().as_u16() >= 400) && retry(&response),
+        };
+        if frees { Ending::Free(response) } else { Ending::Keep(response, ()) }
+    }
+
+    /// Records the response, ends the claim, and answers.
+    pub(super) fn conclude<'v>(
+        &'v self,
+        mut grant: Grant<'v>,
+        ending: Unrecorded,
+    ) -> BoxFuture<'v, Response> {
+        Box::pin(async move {
+            let ending = match ending {
+                Ending::Keep(response, ()) if grant.claim.is_some() => {
+                    let limit = grant.idem.0.engine.limits.stored_size;
+                    // The response's body is the application's code too, and may hang or panic.
+                    let mut recorded = pin!(recording::record(response, limit));
+                    let mut watch = self.watch(&mut grant);
+                    poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx))).await
+                }
+                Ending::Keep(response, ()) | Ending::Free(response) => {
+                    Ending::Free(recording::unmarked(response))
+                }
+                Ending::StillUnknown => Ending::StillUnknown,
+                Ending::Interrupted => Ending::Interrupted,
+            };
+            self.answer(grant.outcome(), grant.conclude(ending).await)
+        })
+    }
+
+    fn answer(&self, outcome: &'static str, response: Result<Response, Error>) -> Response {
+        let response = response.inspect(|_| self.observe(outcome));
+        response.unwrap_or_else(|error| self.refuse(error))
+    }
+
+    fn refuse(&self, error: Error) -> Response {
+        self.observe(error.code());
+        self.span.in_scope(|| problem::refuse(self.idem().ok(), error))
+    }
+
+    fn observe(&self, outcome: &'static str) {
+        // A client can make up methods, and must not make up labels.
+        let is_known = self.options.name.is_some() || self.head.has_standard_method();
+        observe::outcome(&self.span, if is_known { self.operation() } else { "other" }, outcome);
+    }
+}
+
+/// Polls the application's code in the request's span, and makes an interruption of a panic or of
+/// passing the time limit.
+pub(super) struct Watch<'w> {
+    vigil: Vigil<'w>,
+    span: &'w Span,
+    has_claim: bool,
+    accept: Option<BoxFuture<'w, ()>>,
+}
+
+impl Watch<'_> {
+    pub(super) fn poll<P>(
+        &mut self,
+        cx: &mut Context<'_>,
+        code: &mut dyn FnMut(&mut Context<'_>) -> Poll<Ending<Response, P>>,
+    ) -> Poll<Ending<Response, P>> {
+        let caught = |cx: &mut Context<'_>| {
+            match observe::within(self.span, || catch_unwind(AssertUnwindSafe(|| code(cx)))) {
+                Ok(poll) => poll,
+                Err(_) if self.has_claim => Poll::Ready(Ending::Interrupted),
+                // With no key there is nothing to settle, so the panic is the application's as usual.
+                Err(panic) => resume_unwind(panic),
+            }
+        };
+        let poll = self.vigil.poll(cx, caught);
+        if poll.is_pending() {
+            self.accept.take_if(|alarm| alarm.as_mut().poll(cx).is_ready());
+        }
+        poll.map(|ending| ending.unwrap_or(Ending::Interrupted))
+    }
+}
