@@ -71,13 +71,15 @@ impl Options {
             .map_or(quote!(None), |ty| quote!(transaction::<#ty>()));
 
         let (is_token, optional) = (self.token.is_some(), self.optional);
+        let duration = |millis: u64| quote!(#private::Duration::from_millis(#millis));
+        let [ttl, mut wait, lease] =
+            [(self.ttl, quote!(ttl)), (self.wait, quote!(wait)), (self.lease, quote!(lease))].map(
+                |(millis, name)| millis.map_or(quote!(#private::Policy::DEFAULT.#name), duration),
+            );
         // A duplicate is accepted as soon as the original would have been.
-        let wait = self
-            .accept_after
-            .filter(|_| self.lock.is_none())
-            .map_or(self.wait, |after| after.min(self.wait));
-        let [ttl, wait, lease] = [self.ttl, wait, self.lease]
-            .map(|millis| quote!(#private::Duration::from_millis(#millis)));
+        if let Some(after) = self.accept_after.filter(|_| self.lock.is_none()).map(duration) {
+            wait = quote!(#private::min(#wait, #after));
+        }
         let on_crash = match self.on_crash {
             None | Some(OnCrash::Refuse) => quote!(Refuse),
             _ => quote!(TakeOver),

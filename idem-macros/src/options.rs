@@ -38,9 +38,9 @@ pub(crate) struct Options {
     pub(crate) fingerprint: Option<Fingerprint>,
     pub(crate) optional: bool,
     /// In milliseconds, like the other durations.
-    pub(crate) ttl: u64,
-    pub(crate) wait: u64,
-    pub(crate) lease: u64,
+    pub(crate) ttl: Option<u64>,
+    pub(crate) wait: Option<u64>,
+    pub(crate) lease: Option<u64>,
     pub(crate) on_error: Option<OnError>,
     pub(crate) on_crash: Option<OnCrash>,
     pub(crate) transaction: Option<Ident>,
@@ -88,9 +88,9 @@ impl Parse for Options {
             scope: None,
             fingerprint: None,
             optional: false,
-            ttl: 86_400_000,
-            wait: 10_000,
-            lease: 10_000,
+            ttl: None,
+            wait: None,
+            lease: None,
             on_error: None,
             on_crash: None,
             transaction: None,
@@ -163,17 +163,17 @@ impl Options {
             "fingerprint" => self.fingerprint = Some(fingerprint(input.parse()?)),
             "optional" => self.optional = true,
             "ttl" => {
-                self.ttl = positive(
+                self.ttl = Some(positive(
                     input,
                     "a result kept for no time protects nothing; write, say, \"30m\"",
-                )?
+                )?)
             }
-            "wait" => self.wait = millis(input)?.0,
+            "wait" => self.wait = Some(millis(input)?.0),
             "lease" => {
-                self.lease = positive(
+                self.lease = Some(positive(
                     input,
                     "a lease of zero counts every body as dead; write, say, \"10s\"",
-                )?
+                )?)
             }
             "on_error" => self.on_error = Some(on_error(&input.parse()?)?),
             "on_crash" => self.on_crash = Some(on_crash(&input.parse()?)?),
@@ -327,7 +327,7 @@ mod tests {
             let text = chosen.iter().map(write).collect::<Vec<_>>().join(", ");
             let options: Options = syn::parse_str(&text).unwrap();
             prop_assert_eq!(options.optional, text.contains("optional"));
-            prop_assert_eq!(options.ttl, if text.contains("ttl") { 1_800_000 } else { 86_400_000 });
+            prop_assert_eq!(options.ttl, text.contains("ttl").then_some(1_800_000));
 
             let twice = syn::parse_str::<Options>(&format!("{text}, {}", write(&chosen[0])));
             prop_assert!(twice.is_err_and(|error| error.to_string().contains("twice")));

@@ -2,7 +2,7 @@
 
 pub use std::option::Option::{None, Some};
 pub use std::result::Result::Ok;
-pub use std::{any::type_name_of_val, boxed::Box, future::Future, time::Duration};
+pub use std::{any::type_name_of_val, boxed::Box, cmp::min, future::Future, time::Duration};
 
 pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
