@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::RequestExt;
-use axum::extract::Request;
+use axum::extract::{MatchedPath, Request};
 use axum::http::{Extensions, HeaderName, request::Parts};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
@@ -136,7 +136,7 @@ impl ProtectLayer {
             policy: self.policy,
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
-        let handover = Handover::default();
+        let handover = Handover::new(&parts.extensions);
         parts.extensions.insert(handover.clone());
         let mut request = Request::from_parts(parts, body);
         if head.header(self.header.as_str()).is_ok_and(|key| key.is_blank()) {
@@ -193,16 +193,30 @@ impl ProtectLayer {
 ///
 /// No layer can know that before it calls the handler. So the layer claims under an id of its own,
 /// and withdraws when it hears this.
-#[derive(Clone, Default)]
-pub(super) struct Handover(Arc<AtomicBool>);
+#[derive(Clone)]
+pub(super) struct Handover {
+    is_taken: Arc<AtomicBool>,
+    /// The route that the layer is on, if it is inside a router.
+    route: Option<MatchedPath>,
+}
 
 impl Handover {
-    pub(super) fn take_from(extensions: &Extensions) {
-        extensions.get().inspect(|Self(is_taken)| is_taken.store(true, Relaxed));
+    fn new(request: &Extensions) -> Self {
+        Self { is_taken: Arc::default(), route: request.get().cloned() }
+    }
+
+    pub(super) fn take_from(request: &Extensions) {
+        let Some(Self { is_taken, route }) = request.get() else { return };
+        // A request that was routed again may have come through a handler that the layer protects.
+        // Each router appends its own route to the matched path.
+        let now = request.get().map(MatchedPath::as_str);
+        if route.as_ref().is_none_or(|route| Some(route.as_str()) == now) {
+            is_taken.store(true, Relaxed);
+        }
     }
 
     fn is_taken(&self) -> bool {
-        self.0.load(Relaxed)
+        self.is_taken.load(Relaxed)
     }
 }
 

@@ -1,12 +1,15 @@
 //! The layer that protects whole routers.
 
 use axum::Router;
+use axum::extract::Request;
 use axum::http::Method;
+use axum::response::{IntoResponse, Response};
 use axum::routing::any;
 use futures_util::future::join_all;
 use idem_runtime::Idempotency;
 use idem_runtime::http::{Callers, ProtectLayer};
 use idem_tests::app::App;
+use tower::Service;
 
 use crate::{Counted, counted, pay, settle};
 
@@ -102,4 +105,19 @@ async fn it_does_not_record_the_rejections_of_a_handler_with_the_attribute() {
     let app = App::serve(&idem, pay(any(own)).layer(idem.protect(Callers::global()))).await;
     app.post("/pay", "k").await.refused(428, "version_required");
     app.post("/pay", "k").header("if-match", "1").await.ran(200);
+}
+
+#[tokio::test]
+async fn a_handler_that_forwards_to_one_with_the_attribute_stays_protected() {
+    async fn forward(world: Counted, request: Request) -> Response {
+        world.effect().await;
+        pay(counted!()).with_state(world.0).call(request).await.into_response()
+    }
+    let idem = Idempotency::memory();
+    let router = pay(any(forward)).route_layer(idem.protect(Callers::global()));
+    let app = App::serve(&idem, router).await;
+    let first = app.post("/pay", "k").await.ran(200);
+    settle(&idem).await;
+    app.post("/pay", "k").await.replays(&first);
+    assert_eq!(app.runs(), 2, "each of the two bodies runs once");
 }
