@@ -164,7 +164,7 @@ impl<'a> MediaType<'a> {
             multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body.clone())]), boundary);
         let mut parts = Vec::new();
         // The whole body is at hand, so the parser never has to wait.
-        while let Some(part) = multipart.next_field().now_or_never()?.ok()? {
+        while let Some(mut part) = multipart.next_field().now_or_never()?.ok()? {
             let mut hasher = Hasher::default();
             for text in [part.name(), part.file_name()] {
                 hasher.count(text.is_some().into()).field(text.unwrap_or_default());
@@ -181,7 +181,10 @@ impl<'a> MediaType<'a> {
                 hasher.field(name).field(value);
             }
             let name = part.name().map(str::to_owned);
-            parts.push((name, hasher.content(&part.bytes().now_or_never()?.ok()?).finish()));
+            // It also gives each part in one chunk, which spares a copy.
+            let mut chunk = || part.chunk().now_or_never()?.ok();
+            let (content, None) = (chunk()?.unwrap_or_default(), chunk()?) else { return None };
+            parts.push((name, hasher.content(&content).finish()));
         }
         if is_form {
             parts.sort_by(|a, b| a.0.cmp(&b.0));

@@ -22,7 +22,9 @@ use crate::{Id, SetupError, observe};
 const SHARDS: usize = 64;
 /// What a record costs besides its bytes.
 const OVERHEAD: u32 = 350;
-const SWEEP_EVERY: Duration = Duration::from_millis(50);
+/// The pause after a sweep that moved values, and after one that did not.
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+const IDLE_PAUSE: Duration = Duration::from_millis(100);
 /// Most claims are replaced by then, and never reach the cache.
 const CLAIM_STAYS: Duration = Duration::from_secs(2);
 
@@ -120,8 +122,8 @@ impl MemoryStore {
         let weak = Arc::downgrade(&records);
         std::thread::spawn(move || {
             let mut cached = 0;
-            while weak.upgrade().map(|records| records.sweep(&mut cached)).is_some() {
-                std::thread::sleep(SWEEP_EVERY);
+            while let Some(is_busy) = weak.upgrade().map(|records| records.sweep(&mut cached)) {
+                std::thread::sleep(if is_busy { BUSY_PAUSE } else { IDLE_PAUSE });
             }
         });
         Self(records)
@@ -147,25 +149,19 @@ impl Records {
         self.recent[usize::from(id.as_bytes()[0]) % SHARDS].0.lock()
     }
 
-    /// The value and its deadline, which may have passed. `recent` is what the id's shard holds.
-    fn find(&self, id: Id, recent: Option<&Recent>) -> Option<(Bytes, u64)> {
+    /// The live value and its deadline. `recent` is what the id's shard holds.
+    fn find(&self, id: Id, recent: Option<Recent>) -> Option<(Bytes, u64)> {
         if let Some(Recent { value, expires, .. }) = recent {
-            return Some((value.clone(), *expires));
+            return (expires > clock(Instant::now())).then_some((value, expires));
         }
         // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
         let held = self.cache.contains_key(&id).then(|| self.cache.get(&id))??;
         Some((Bytes::from_owner(held.value), held.expires))
     }
 
-    fn entry(&self, id: Id) -> Option<Entry> {
-        let (value, expires) = self.find(id, self.shard(id).get(&id))?;
-        let left = expires.checked_sub(clock(Instant::now())).filter(|left| *left > 0)?;
-        Some(Entry { value, expires_in: Duration::from_micros(left) })
-    }
-
     /// Moves recent values to the cache, and frees expired ones, which an idle cache never does.
-    /// `cached` is the cache's weight after the last sweep.
-    fn sweep(&self, cached: &mut u64) {
+    /// `cached` is the cache's weight after the last sweep. Returns whether any value moved.
+    fn sweep(&self, cached: &mut u64) -> bool {
         let (now, mut moved) = (clock(Instant::now()), 0);
         let mut due = Vec::new();
         for Shard(shard) in &self.recent {
@@ -197,6 +193,7 @@ impl Records {
         let before = std::mem::replace(cached, self.cache.weighted_size());
         self.used.fetch_add(cached.wrapping_sub(before + moved), SeqCst);
         observe::memory(self.used.load(SeqCst));
+        moved > 0
     }
 }
 
@@ -204,8 +201,7 @@ impl Store for MemoryStore {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
         let Write { id, value, keep, over, claim, .. } = write;
         let mut shard = self.0.shard(id);
-        let now = clock(Instant::now());
-        match self.0.find(id, shard.get(&id)).filter(|(_, expires)| *expires > now) {
+        match self.0.find(id, shard.get(&id).cloned()) {
             Some((held, _)) if over.as_ref() != Some(&held) => return Ok(Some(held)),
             None if claim && self.used() >= self.0.budget => {
                 return Err(StoreError::refused(
@@ -215,6 +211,7 @@ impl Store for MemoryStore {
             _ => {}
         }
 
+        let now = clock(Instant::now());
         let (added, expires) = (weight(&value), now.saturating_add(micros(keep)));
         let moves = Some(if claim { expires.min(now + micros(CLAIM_STAYS)) } else { now });
         let old = shard.insert(id, Recent { value, expires, moves });
@@ -224,7 +221,12 @@ impl Store for MemoryStore {
     }
 
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        Ok(self.0.entry(id))
+        let shard = self.0.shard(id);
+        let Some((value, expires)) = self.0.find(id, shard.get(&id).cloned()) else {
+            return Ok(None);
+        };
+        let expires_in = Duration::from_micros(expires.saturating_sub(clock(Instant::now())));
+        Ok((!expires_in.is_zero()).then_some(Entry { value, expires_in }))
     }
 
     async fn scan(&self, _: Option<Bytes>) -> Result<Page, StoreError> {
@@ -239,7 +241,8 @@ impl Store for MemoryStore {
     }
 
     fn peek(&self, id: Id) -> Option<Bytes> {
-        self.0.entry(id).map(|entry| entry.value)
+        let recent = self.0.shard(id).get(&id).cloned();
+        self.0.find(id, recent).map(|(value, _)| value)
     }
 
     fn is_shared(&self) -> bool {
