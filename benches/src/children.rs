@@ -49,7 +49,7 @@ pub async fn main(job: &str, arguments: &[String]) {
 
 /// The base workload on an installed store, of which a process can have one.
 pub async fn memory(report: &mut Report) {
-    for who in Who::rounds(&Who::ALL, 7) {
+    for who in Who::rounds(&Who::ALL, 15) {
         let rates = output(child("--passes", who).arg("memory://"));
         for (name, rate) in ["moka, first request", "moka, replay"].into_iter().zip(rates.lines()) {
             report.add(name, Unit::PerSecond, who, rate.parse().unwrap());

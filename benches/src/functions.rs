@@ -59,7 +59,7 @@ pub async fn calls(report: &mut Report) {
             }
         }};
     }
-    for who in Who::rounds(&[Who::Idem, Who::Peer], 3) {
+    for who in Who::rounds(&[Who::Idem, Who::Peer], 7) {
         let server = Redis::start("").await;
         if who == Who::Idem {
             passes!("moka", who, BASE, Idempotency::memory(), ours);

@@ -35,10 +35,27 @@ impl Row {
         percentile(&self.samples[who as usize], 0.5)
     }
 
-    /// How many times better idem is than `other`.
+    /// How many times better idem is than `other`, in each round. A machine's speed drifts, so only
+    /// runs that stand side by side are compared.
+    fn ratios(&self, other: Who) -> Vec<f64> {
+        let rounds = self.samples[Who::Idem as usize].iter().zip(&self.samples[other as usize]);
+        let is_rate = self.unit == Unit::PerSecond;
+        rounds.map(|(idem, other)| if is_rate { idem / other } else { other / idem }).collect()
+    }
+
     fn against(&self, other: Who) -> Option<f64> {
-        let ratio = self.median(Who::Idem)? / self.median(other)?;
-        Some(if self.unit == Unit::PerSecond { ratio } else { ratio.recip() })
+        percentile(&self.ratios(other), 0.5)
+    }
+
+    /// The median ratio to the peer and, if there are several, the lowest and the highest.
+    fn times(&self) -> String {
+        let mut ratios = self.ratios(Who::Peer);
+        ratios.sort_by(f64::total_cmp);
+        match (self.against(Who::Peer), &ratios[..]) {
+            (Some(median), [low, .., high]) => format!("{median:.2}x ({low:.1}–{high:.1})"),
+            (Some(only), _) => format!("{only:.2}x"),
+            (None, _) => String::new(),
+        }
     }
 }
 
@@ -68,8 +85,7 @@ impl Report {
                 (Some(size), Unit::Bytes) => format!("{size:.0} B"),
                 (Some(time), Unit::Seconds) => format!("{time:.1} s"),
             });
-            let times =
-                row.against(Who::Peer).map(|ratio| format!("{ratio:.2}x")).unwrap_or_default();
+            let times = row.times();
             let share = row
                 .against(Who::Plain)
                 .map(|ratio| format!("{:.0}%", ratio * 100.0))

@@ -28,7 +28,7 @@ pub async fn compare(
     contenders: &[Who],
     replays: bool,
 ) {
-    for who in Who::rounds(contenders, 3) {
+    for who in Who::rounds(contenders, 5) {
         let router = apps::router(who, url).await;
         let load = &load.with_new_keys();
         report.add(name, Unit::PerSecond, who, pass(load, &router, who, true).await.rate);
@@ -45,7 +45,7 @@ pub async fn compare(
 
 pub async fn redis(report: &mut Report) {
     let load = Load::payments(64, BASE);
-    for who in Who::rounds(RIVALS, 5) {
+    for who in Who::rounds(RIVALS, 9) {
         let server = Redis::start("").await;
         let router = apps::router(who, &server.url()).await;
         let figure = async |name: &str| -> f64 {
@@ -208,7 +208,8 @@ pub async fn bodies(report: &mut Report) {
             body: body.leak().as_bytes(),
             ..Load::payments(64, requests)
         };
-        compare(report, &name, &load, MEMORY, &Who::ALL, path.starts_with("/large")).await;
+        let replays = path.starts_with("/large") || size == 64 << 10;
+        compare(report, &name, &load, MEMORY, &Who::ALL, replays).await;
     }
 }
 
