@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Entry, Finding, Page, Store, StoreError, Write};
@@ -64,18 +64,29 @@ struct Held {
     expires: u64,
 }
 
-/// A small value is copied next to its reference count. A large one is not worth copying.
+/// A small value is copied, which spares it a reference count. A large one is shared.
 #[derive(Clone)]
 enum Packed {
-    Small(Arc<[u8]>),
+    Small(Box<[u8]>),
     Large(Arc<Bytes>),
 }
 
-impl AsRef<[u8]> for Packed {
-    fn as_ref(&self) -> &[u8] {
+impl Packed {
+    fn new(value: Bytes) -> Self {
+        if value.len() < 1024 { Self::Small(value[..].into()) } else { Self::Large(value.into()) }
+    }
+
+    fn bytes(&self) -> &[u8] {
         match self {
             Self::Small(value) => value,
             Self::Large(value) => value,
+        }
+    }
+
+    fn unpack(self) -> Bytes {
+        match self {
+            Self::Small(value) => value.into(),
+            Self::Large(value) => Bytes::clone(&value),
         }
     }
 }
@@ -112,7 +123,7 @@ impl MemoryStore {
         let records = Arc::new(Records {
             recent: std::array::from_fn(|_| Shard::default()),
             cache: moka::sync::Cache::builder()
-                .weigher(|_, held: &Held| weight(held.value.as_ref()))
+                .weigher(|_, held: &Held| weight(held.value.bytes()))
                 .expire_after(AtExpiry)
                 .build_with_hasher(RandomState::default()),
             budget: bytes,
@@ -156,7 +167,7 @@ impl Records {
         }
         // Unlike `get`, `contains_key` logs no miss in the queue that all threads share.
         let held = self.cache.contains_key(&id).then(|| self.cache.get(&id))??;
-        Some((Bytes::from_owner(held.value), held.expires))
+        Some((held.value.unpack(), held.expires))
     }
 
     /// Moves recent values to the cache, and frees expired ones, which an idle cache never does.
@@ -178,12 +189,9 @@ impl Records {
                 // An update in place keeps the old deadline for a moment, and moka may evict the new
                 // value by it. So every entry is a new one.
                 self.cache.invalidate(&id);
-                let value = match value.len() {
-                    _ if expires <= now => continue,
-                    ..4096 => Packed::Small(value[..].into()),
-                    _ => Packed::Large(value.into()),
-                };
-                self.cache.insert(id, Held { value, expires });
+                if expires > now {
+                    self.cache.insert(id, Held { value: Packed::new(value), expires });
+                }
             }
             let mut shard = shard.lock();
             let left = shard.extract_if(|_, recent| recent.moves.is_none());
@@ -230,10 +238,10 @@ impl Store for MemoryStore {
     }
 
     async fn scan(&self, _: Option<Bytes>) -> Result<Page, StoreError> {
-        let mut ids = Vec::new();
+        let mut ids = HashSet::<Id>::default();
         self.0.recent.iter().for_each(|Shard(shard)| ids.extend(shard.lock().keys()));
         ids.extend(self.0.cache.iter().map(|(id, _)| *id));
-        Ok(Page { ids, next: None })
+        Ok(Page { ids: ids.into_iter().collect(), next: None })
     }
 
     async fn check(&self) -> Result<Vec<Finding>, StoreError> {

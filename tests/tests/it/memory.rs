@@ -98,3 +98,27 @@ async fn tokens_count_against_the_budget() {
     until("a refusal", async || idem.issue_token(&1, Duration::from_secs(3600)).await.is_err())
         .await;
 }
+
+/// Each round lasts until the sweeper has moved the values, so the next finds them in the cache.
+#[tokio::test]
+async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
+    let (store, keep) = (MemoryStore::new(), Duration::from_secs(3600));
+    let (id, marker) = (Id::from_bytes([1; 16]), Id::from_bytes([0; 16]));
+    let mut version = 0;
+    for _ in 0..20 {
+        let used = store.used();
+        store.write(Write::replace(marker, "", vec![0; 10_000], Duration::ZERO)).await.unwrap();
+        while store.used() > used + 5000 {
+            let (old, new) = (version.to_string(), (version + 1).to_string());
+            version += 1;
+            assert_eq!(
+                store.write(Write::replace(id, old, new.clone(), keep)).await.unwrap(),
+                None
+            );
+            assert_eq!(store.peek(id).unwrap(), new);
+            assert_eq!(store.read(id).await.unwrap().unwrap().value, new);
+        }
+        let ids = store.scan(None).await.unwrap().ids;
+        assert!(version == 0 || ids.iter().filter(|listed| **listed == id).count() == 1);
+    }
+}
