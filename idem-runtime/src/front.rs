@@ -214,7 +214,7 @@ impl Grant<'_> {
         .ok()
     }
 
-    /// Starts the body, which has a time limit if it has a claim.
+    /// Marks the body as started. It has a time limit if it has a claim.
     pub(crate) fn vigil(&mut self) -> Vigil<'_> {
         Vigil::new(self.claim.as_mut_slice())
     }

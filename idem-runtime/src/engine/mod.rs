@@ -148,7 +148,9 @@ impl Engine {
 
     /// Claims the call's key, or waits for the result of the call that did.
     pub(crate) async fn begin(&self, call: &Call<'_>) -> Result<Begun<'_>, Error> {
+        // Only a result is judged here: a claim may be on its way out, which just its seat knows.
         if let Some(record) = self.store.peek(call.id).or_else(|| self.cache.get(call.id))
+            && let Some(Record::Result { .. }) = Record::decode(&record)
             && let Verdict::Replay(payload) = call.judge(&Sighting::of(record))?
         {
             return Ok(Begun::Replay(payload));

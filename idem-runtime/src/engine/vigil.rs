@@ -8,8 +8,8 @@ use tokio::task::unconstrained;
 
 use super::Claim;
 
-/// Watches over one body. It is polled rather than awaited, so that its code is compiled once for
-/// all bodies.
+/// Watches over one body. Its renewals are a trait object, so that they are compiled once for all
+/// bodies.
 pub(crate) struct Vigil<'c> {
     claims: &'c [Box<Claim<'c>>],
     /// A body that finishes at once never pays for these.

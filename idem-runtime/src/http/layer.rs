@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::RequestExt;
-use axum::extract::{MatchedPath, Request};
+use axum::extract::{MatchedPath, NestedPath, Request};
 use axum::http::{Extensions, HeaderName, request::Parts};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
@@ -156,35 +156,26 @@ impl ProtectLayer {
             Err(response) => return response,
         };
         let mut response = pin!(async { inner.respond(request).await });
-        let mut early = None;
+        let mut handed_over = None;
+        let mut poll_inner = |cx: &mut Context<'_>| {
+            let poll = response.as_mut().poll(cx);
+            if handover.is_taken() {
+                handed_over = Some(poll);
+                // Any ending stops the watch, and this one is not used.
+                return Poll::Ready(Ending::Interrupted);
+            }
+            poll.map(|response| match (self.unknown_if)(&response) {
+                true => Ending::Interrupted,
+                false => visit.judge(response, false, &mut &*self.retry_if),
+            })
+        };
         let mut watch = visit.watch(&mut grant);
-        let ending = poll_fn(|cx| {
-            let mut is_handed_over = false;
-            let poll = watch.poll(cx, &mut |cx| {
-                let poll = response.as_mut().poll(cx);
-                is_handed_over = handover.is_taken();
-                match poll {
-                    Poll::Ready(response) if is_handed_over => {
-                        early = Some(response);
-                        Poll::Pending
-                    }
-                    poll => poll.map(|response| match (self.unknown_if)(&response) {
-                        true => Ending::Interrupted,
-                        false => visit.judge(response, false, &mut &*self.retry_if),
-                    }),
-                }
-            });
-            if is_handed_over { Poll::Ready(None) } else { poll.map(Some) }
-        })
-        .await;
-        drop(watch);
-        if let Some(ending) = ending {
-            return visit.conclude(grant, ending).await;
-        }
+        let ending = poll_fn(move |cx| watch.poll(cx, &mut poll_inner)).await;
+        let Some(poll) = handed_over else { return visit.conclude(grant, ending).await };
         grant.claim.take().into_iter().for_each(|claim| claim.abandon());
-        match early {
-            Some(response) => response,
-            None => response.instrument(visit.span.clone()).await,
+        match poll {
+            Poll::Ready(response) => response,
+            Poll::Pending => response.instrument(visit.span.clone()).await,
         }
     }
 }
@@ -208,9 +199,15 @@ impl Handover {
     pub(super) fn take_from(request: &Extensions) {
         let Some(Self { is_taken, route }) = request.get() else { return };
         // A request that was routed again may have come through a handler that the layer protects.
-        // Each router appends its own route to the matched path.
-        let now = request.get().map(MatchedPath::as_str);
-        if route.as_ref().is_none_or(|route| Some(route.as_str()) == now) {
+        // Each router adds to the matched path, and `nest_service` is known to have no handler.
+        let (matched, nest) =
+            (request.get().map(MatchedPath::as_str), request.get().map(NestedPath::as_str));
+        let is_direct = |route: &str| {
+            matched == Some(route)
+                || nest
+                    .is_some_and(|nest| nest.trim_end_matches('/') == route.trim_end_matches('/'))
+        };
+        if route.as_ref().map(MatchedPath::as_str).is_none_or(is_direct) {
             is_taken.store(true, Relaxed);
         }
     }

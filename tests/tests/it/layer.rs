@@ -8,7 +8,7 @@ use axum::routing::any;
 use futures_util::future::join_all;
 use idem_runtime::Idempotency;
 use idem_runtime::http::{Callers, ProtectLayer};
-use idem_tests::app::App;
+use idem_tests::app::{App, World};
 use tower::Service;
 
 use crate::{Counted, counted, pay, settle};
@@ -120,4 +120,30 @@ async fn a_handler_that_forwards_to_one_with_the_attribute_stays_protected() {
     settle(&idem).await;
     app.post("/pay", "k").await.replays(&first);
     assert_eq!(app.runs(), 2, "each of the two bodies runs once");
+}
+
+#[tokio::test]
+async fn a_nested_service_is_protected_by_its_own_options() {
+    let (idem, world) = (Idempotency::memory(), World::default());
+    let own = Router::new().route("/", counted!()).route("/one", counted!());
+    let router = Router::new().nest_service("/orders", own.with_state(world));
+    let app = App::serve(&idem, router.route_layer(idem.protect(Callers::global()))).await;
+    for path in ["/orders", "/orders/", "/orders/one"] {
+        app.post(path, path).header("cookie", "user=a").await.ran(200);
+        app.post(path, path).header("cookie", "user=b").await.refused(422, "caller_mismatch");
+    }
+}
+
+/// With one thread and no socket, the retry comes before the layer's withdrawal is written.
+#[tokio::test]
+async fn a_rejected_request_can_be_corrected_at_once() {
+    #[idem_runtime::idempotent]
+    async fn own(_: axum::Json<u8>) {}
+    let layer = Idempotency::memory().protect(Callers::global());
+    let mut router = pay(any(own)).layer(layer).with_state(World::default());
+    for (body, status) in [("", 400), ("1", 200)] {
+        let request = axum::http::Request::post("/pay").header("idempotency-key", "k");
+        let request = request.header("content-type", "application/json").body(body.to_owned());
+        assert_eq!(router.call(request.unwrap()).await.unwrap().status(), status);
+    }
 }
