@@ -7,7 +7,7 @@ use idem_tests::process::{Process, free_port};
 use idem_tests::redis::Redis;
 
 use crate::apps::{self, PAYMENT, Who};
-use crate::load::{BASE, Load};
+use crate::load::{BASE, Load, Timing};
 use crate::report::{Report, Unit};
 use crate::throughput::pass;
 
@@ -33,8 +33,9 @@ pub async fn main(job: &str, arguments: &[String]) {
             .unwrap();
     }
     if job == "--passes" {
-        for is_first in [true, false] {
-            println!("{}", pass(&Load::payments(64, BASE), &router, who, is_first).await.rate);
+        for name in &arguments[2..] {
+            let timing = pass(&Load::payments(64, BASE), &router, who, name == "first").await;
+            println!("{} {}", timing.rate, timing.p99_micros);
         }
         return;
     }
@@ -47,13 +48,46 @@ pub async fn main(job: &str, arguments: &[String]) {
     println!("{}", (resident() - before) / load.requests as f64 - response as f64);
 }
 
-/// The base workload on an installed store, of which a process can have one.
+/// Times the base workload on an installed store, of which a process can have one. Each of `names`
+/// is `first` or `replay`.
+fn passes(who: Who, url: &str, names: &[&str]) -> Vec<Timing> {
+    let printed = output(child("--passes", who).arg(url).args(names));
+    let timings = printed.lines().map(|line| line.split_once(' ').unwrap());
+    timings
+        .map(|(rate, p99)| Timing { rate: rate.parse().unwrap(), p99_micros: p99.parse().unwrap() })
+        .collect()
+}
+
 pub async fn memory(report: &mut Report) {
     for who in Who::rounds(&Who::ALL, 15) {
-        let rates = output(child("--passes", who).arg("memory://"));
-        for (name, rate) in ["moka, first request", "moka, replay"].into_iter().zip(rates.lines()) {
-            report.add(name, Unit::PerSecond, who, rate.parse().unwrap());
+        let timings = passes(who, "memory://", &["first", "replay"]);
+        for (name, timing) in ["moka, first request", "moka, replay"].into_iter().zip(timings) {
+            report.add(name, Unit::PerSecond, who, timing.rate);
         }
+    }
+}
+
+pub async fn redis(report: &mut Report) {
+    for who in Who::rounds(&[Who::Idem, Who::Peer], 9) {
+        let server = Redis::start("").await;
+        let figure = async |name: &str| -> f64 {
+            let info: String = server.query("INFO").await.unwrap();
+            info.lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.parse().ok())
+                .unwrap()
+        };
+        let cpu = async || figure("used_cpu_sys").await + figure("used_cpu_user").await;
+        let empty = figure("used_memory").await;
+        for (name, pass) in [("Redis, first request", "first"), ("Redis, replay", "replay")] {
+            let before = cpu().await;
+            let timing = &passes(who, &server.url(), &[pass])[0];
+            let cpu_micros = (cpu().await - before) * 1e6 / BASE as f64;
+            report.add(name, Unit::PerSecond, who, timing.rate);
+            report.add(format!("{name}: p99 latency"), Unit::Micros, who, timing.p99_micros);
+            report.add(format!("{name}: server CPU"), Unit::Micros, who, cpu_micros);
+        }
+        let bytes = (figure("used_memory").await - empty) / BASE as f64;
+        report.add("Redis, memory per record", Unit::Bytes, who, bytes);
     }
 }
 

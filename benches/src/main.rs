@@ -37,7 +37,7 @@ async fn main() {
     }
     groups!(
         "memory" => children::memory,
-        "redis" => throughput::redis,
+        "redis" => children::redis,
         "http" => children::loopback,
         "footprint" => children::footprint,
         "shapes" => throughput::shapes,

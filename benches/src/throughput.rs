@@ -43,40 +43,6 @@ pub async fn compare(
     }
 }
 
-pub async fn redis(report: &mut Report) {
-    let load = Load::payments(64, BASE);
-    for who in Who::rounds(RIVALS, 9) {
-        let server = Redis::start("").await;
-        let router = apps::router(who, &server.url()).await;
-        let figure = async |name: &str| -> f64 {
-            let info: String = server.query("INFO").await.unwrap();
-            info.lines()
-                .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.parse().ok())
-                .unwrap()
-        };
-        let cpu = async || figure("used_cpu_sys").await + figure("used_cpu_user").await;
-        let empty = figure("used_memory").await;
-        for (name, is_first) in [("Redis, first request", true), ("Redis, replay", false)] {
-            let before = cpu().await;
-            let timing = pass(&load, &router, who, is_first).await;
-            report.add(name, Unit::PerSecond, who, timing.rate);
-            report.add(format!("{name}: p99 latency"), Unit::Micros, who, timing.p99_micros);
-            report.add(
-                format!("{name}: server CPU"),
-                Unit::Micros,
-                who,
-                (cpu().await - before) * 1e6 / BASE as f64,
-            );
-        }
-        report.add(
-            "Redis, memory per record",
-            Unit::Bytes,
-            who,
-            (figure("used_memory").await - empty) / BASE as f64,
-        );
-    }
-}
-
 pub async fn shapes(report: &mut Report) {
     let server = Redis::start("").await;
     let awaits =
@@ -111,16 +77,9 @@ pub async fn shapes(report: &mut Report) {
             false,
         )
         .await;
+        let name = format!("{store}, layered on the router");
+        compare(report, &name, &Load::payments(64, requests * 2), url, contenders, true).await;
     }
-    compare(
-        report,
-        "moka, layered on the router",
-        &Load::payments(64, BASE),
-        MEMORY,
-        &Who::ALL,
-        true,
-    )
-    .await;
     let many = Load::payments(64, BASE * 10);
     for who in Who::rounds(RIVALS, 1) {
         let router = apps::router(who, "memory://?budget=4GiB").await;
