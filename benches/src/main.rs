@@ -6,6 +6,7 @@
 mod apps;
 mod build_time;
 mod children;
+mod distance;
 mod functions;
 mod load;
 mod report;
@@ -43,6 +44,7 @@ async fn main() {
         "shapes" => throughput::shapes,
         "bodies" => throughput::bodies,
         "topologies" => throughput::topologies,
+        "distance" => distance::all,
         "waiting" => waiting::all,
         "sql" => sql::all,
         "functions" => functions::calls,
