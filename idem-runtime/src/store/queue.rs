@@ -1,7 +1,9 @@
 //! Gathers the calls that are waiting for a server into batches. It never waits to fill one.
 
+use std::sync::Arc;
+
 use futures_util::FutureExt;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 /// A batch ends with the value that takes it past this size.
 const MAX_BYTES: usize = 4 << 20;
@@ -10,17 +12,32 @@ pub(super) type Responder<R> = oneshot::Sender<R>;
 
 pub(super) struct Queue<C, R>(mpsc::UnboundedSender<(C, Responder<R>)>);
 
+pub(super) struct Batch<C, R> {
+    pub(super) calls: Vec<C>,
+    pub(super) responders: Vec<Responder<R>>,
+    /// Dropping it lets another batch go.
+    pub(super) lane: OwnedSemaphorePermit,
+}
+
 pub(super) struct Batches<C, R> {
     queued: mpsc::UnboundedReceiver<(C, Responder<R>)>,
+    lanes: Arc<Semaphore>,
     max_calls: usize,
     size: fn(&C) -> usize,
     was_busy: bool,
 }
 
+/// Up to `lanes` batches are on their way at once.
+///
 /// The queue needs no bound of its own: the engine limits the calls, and how long each may wait.
-pub(super) fn new<C, R>(max_calls: usize, size: fn(&C) -> usize) -> (Queue<C, R>, Batches<C, R>) {
+pub(super) fn new<C, R>(
+    lanes: usize,
+    max_calls: usize,
+    size: fn(&C) -> usize,
+) -> (Queue<C, R>, Batches<C, R>) {
     let (queue, queued) = mpsc::unbounded_channel();
-    (Queue(queue), Batches { queued, max_calls, size, was_busy: false })
+    let lanes = Arc::new(Semaphore::new(lanes));
+    (Queue(queue), Batches { queued, lanes, max_calls, size, was_busy: false })
 }
 
 impl<C, R> Queue<C, R> {
@@ -35,7 +52,8 @@ impl<C, R> Queue<C, R> {
 
 impl<C, R> Batches<C, R> {
     /// Returns `None` once the queue is dropped.
-    pub(super) async fn next(&mut self) -> Option<(Vec<C>, Vec<Responder<R>>)> {
+    pub(super) async fn next(&mut self) -> Option<Batch<C, R>> {
+        let lane = Arc::clone(&self.lanes).acquire_owned().await.ok()?;
         loop {
             let first = self.queued.recv().await?;
             // The first caller wakes this task ahead of the others that are ready to call.
@@ -58,7 +76,7 @@ impl<C, R> Batches<C, R> {
             }
             self.was_busy = calls.len() > 1;
             if !calls.is_empty() {
-                return Some((calls, responders));
+                return Some(Batch { calls, responders, lane });
             }
         }
     }

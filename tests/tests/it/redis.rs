@@ -1,7 +1,10 @@
 //! One Redis server: setup, safe defaults and broken connections.
 
-use idem_runtime::store::RedisStore;
-use idem_runtime::{Idempotency, SetupError};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use idem_runtime::store::{RedisStore, Store, Write};
+use idem_runtime::{Id, Idempotency, SetupError};
 use idem_tests::app::App;
 use idem_tests::client::persist;
 use idem_tests::process::free_port;
@@ -190,7 +193,12 @@ async fn a_body_starts_only_once_a_replica_has_its_claim() {
     persist(|| strict.post("/pay", "old")).await.ran(200);
 
     replica.process.freeze();
-    app.post("/pay", "k").await.refused(503, "store_unavailable");
+    // Several at once, so that some are answered by another's `WAIT`.
+    let new = ["k", "l", "m", "n", "o", "p"].map(|key| app.post("/pay", key).spawn());
+    app.post("/pay", "old").await.replays(&old);
+    for reply in new {
+        reply.await.unwrap().refused(503, "store_unavailable");
+    }
     app.post("/pay", "old").await.replays(&old);
     unwaiting.post("/pay", "k").await.ran(200);
 
@@ -215,4 +223,38 @@ async fn a_batch_takes_two_round_trips() {
     let all = async |new: Vec<u8>| new.into_iter().map(Ok::<_, idem_runtime::Error>).collect();
     assert!(idem.operation("batch").batch(0..100, |n| *n, all).await.iter().all(Result::is_ok));
     assert_eq!(sends.load(SeqCst), 2);
+}
+
+/// A store whose one connection carries its writes and no reply. It cannot make another.
+async fn unanswered(redis: &Redis) -> RedisStore {
+    let relay = Relay::to(redis.port);
+    let client = redis::Client::open(format!("redis://127.0.0.1:{}", relay.port)).unwrap();
+    let store = RedisStore::single(client).connect().await.unwrap();
+    let mut cut = Cut::Deafen;
+    relay.rule(move |_| std::mem::replace(&mut cut, Cut::Before));
+    store
+}
+
+fn claim(number: u8, size: usize) -> Write {
+    Write::claim(Id::from_bytes([number; 16]), vec![1; size], Duration::from_secs(60))
+}
+
+#[tokio::test]
+async fn a_call_does_not_wait_for_the_reply_before_it() {
+    let redis = Redis::start("").await;
+    let store = unanswered(&redis).await;
+    for number in 1..=3 {
+        let store = store.clone();
+        tokio::spawn(async move { store.write(claim(number, 1)).await });
+        until("the write to land", async || redis.query("DBSIZE").await == Ok(number)).await;
+    }
+}
+
+#[tokio::test]
+async fn large_values_do_not_pile_up_on_the_wire() {
+    let redis = Redis::start("").await;
+    let store = unanswered(&redis).await;
+    let replies = join_all((0..8).map(|number| store.write(claim(number, 2 << 20)))).await;
+    assert!(replies.iter().all(Result::is_err));
+    until("one batch to land", async || redis.query("DBSIZE").await == Ok(2)).await;
 }

@@ -5,7 +5,8 @@ use redis::RedisResult;
 
 use super::RedisStore;
 use super::health::Info;
-use super::node::{connect, failure};
+use super::link::connect;
+use super::node::failure;
 use crate::store::{Finding, Page};
 
 impl RedisStore {

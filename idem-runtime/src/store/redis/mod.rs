@@ -1,11 +1,12 @@
 //! Records in Redis or Valkey: one server, a Sentinel group or a cluster.
 //!
 //! Each record is one string under `<prefix><id in hex>`. This file routes and retries a call;
-//! `topology` knows which primary has a key, and `node` talks to one primary.
+//! `topology` knows which primary has a key, `node` queues for one primary, and `link` talks to it.
 
 mod batch;
 mod health;
 mod inspect;
+mod link;
 mod node;
 mod topology;
 mod url;

@@ -1,29 +1,28 @@
 //! One primary: a task that sends whatever is queued as one pipeline, and never waits for more.
 //!
-//! The task owns its connection, because `WAIT` covers only the writes of the connection it is
-//! sent on. It drops the connection at any sign of trouble, and the next batch makes a new one.
+//! It gives up its connection at any sign of trouble, and the next batch makes a new one.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use redis::aio::{ConnectionLike, MultiplexedConnection};
-use redis::{AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, RedisError, RedisResult};
+use redis::{ConnectionInfo, ErrorKind, RedisError};
 use tokio::time::Instant;
 
-use super::health::Info;
-use super::{Settings, TIMEOUT, batch};
-use crate::store::queue::{self, Batches, Queue};
-use crate::store::{StoreError, Write};
-use crate::{Id, SetupError};
+use super::Settings;
+use super::link::Link;
+use crate::Id;
+use crate::store::Write;
+use crate::store::queue::{self, Batches, Queue, Responder};
 
 /// Lua can unpack fewer than 8,000 keys.
 const MAX_CALLS: usize = 4096;
-/// How old the knowledge of a server's replicas and eviction policy may be.
-const INFO_EVERY: Duration = Duration::from_millis(100);
-/// How long replicas have to acknowledge a batch of claims.
-const WAIT_MILLIS: u32 = 1000;
+/// How many batches may be on their way at once. With one, a call would wait out the round trip
+/// before its own.
+const LANES: usize = 16;
+/// A batch takes another lane for each of these, since its time limit runs while those ahead are sent.
+const LANE_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub(super) enum Command {
@@ -44,6 +43,13 @@ pub(super) struct Call {
 impl Call {
     pub(super) fn new(id: Id, command: Command) -> Self {
         Self { id, command, asking: false, maybe_sent: false }
+    }
+
+    fn size(&self) -> usize {
+        match &self.command {
+            Command::Write(write) => write.value.len(),
+            Command::Read => 0,
+        }
     }
 }
 
@@ -69,17 +75,17 @@ impl Fault {
         Self { cause: failure("the primary is being replaced"), maybe_applied: true, reroute: true }
     }
 
-    fn tell(&self, responders: Vec<Responder>) {
+    pub(super) fn tell(&self, responders: Vec<Responder<Answer>>) {
         responders.into_iter().for_each(|responder| drop(responder.send(Err(self.clone()))));
     }
 
     /// The write landed, but no body may start on it.
-    fn unsafe_claim(cause: RedisError) -> Self {
+    pub(super) fn unsafe_claim(cause: RedisError) -> Self {
         Self { cause, maybe_applied: true, reroute: false }
     }
 
     /// The server answered a call with an error.
-    fn answered(cause: RedisError) -> Self {
+    pub(super) fn answered(cause: RedisError) -> Self {
         let reroute =
             matches!(cause.code(), Some("MOVED" | "ASK" | "NOSCRIPT" | "READONLY" | "MASTERDOWN"));
         let rejected = reroute
@@ -105,26 +111,23 @@ pub(super) fn failure(detail: impl Into<String>) -> RedisError {
     (ErrorKind::Client, "Redis cannot serve", detail.into()).into()
 }
 
-type Responder = queue::Responder<Result<Reply, Fault>>;
+pub(super) type Answer = Result<Reply, Fault>;
 
 pub(super) struct Node {
     pub(super) info: ConnectionInfo,
-    queue: Queue<Call, Result<Reply, Fault>>,
+    queue: Queue<Call, Answer>,
 }
 
 impl Node {
     /// Starts the node's task, which ends when the node is dropped.
-    pub(super) fn start(target: Target, link: Option<Link>) -> Arc<Self> {
-        let (queue, batches) = queue::new(MAX_CALLS, |call: &Call| match &call.command {
-            Command::Write(write) => write.value.len(),
-            Command::Read => 0,
-        });
+    pub(super) fn start(target: Arc<Target>, link: Option<Arc<Link>>) -> Arc<Self> {
+        let (queue, batches) = queue::new(LANES, MAX_CALLS, Call::size);
         let info = target.info.clone();
         tokio::spawn(serve(target, link, batches));
         Arc::new(Self { info, queue })
     }
 
-    pub(super) fn send(&self, call: Call) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+    pub(super) fn send(&self, call: Call) -> impl Future<Output = Answer> + use<> {
         self.queue.send(call).map(|reply| {
             reply.unwrap_or_else(|| {
                 let cause = failure("the runtime that opened this store has shut down");
@@ -141,143 +144,26 @@ pub(super) struct Target {
 }
 
 async fn serve(
-    target: Target,
-    mut link: Option<Link>,
-    mut batches: Batches<Call, Result<Reply, Fault>>,
+    target: Arc<Target>,
+    mut link: Option<Arc<Link>>,
+    mut batches: Batches<Call, Answer>,
 ) {
-    while let Some((calls, responders)) = batches.next().await {
-        let open = match link.take() {
+    while let Some(mut batch) = batches.next().await {
+        let bytes: usize = batch.calls.iter().map(Call::size).sum();
+        let more = (bytes / LANE_BYTES).min(LANES - 1) as u32;
+        if let Ok(more) = Arc::clone(batch.lane.semaphore()).acquire_many_owned(more).await {
+            batch.lane.merge(more);
+        }
+        let open = match link.take().filter(|link| !link.is_broken()) {
             Some(open) => Ok(open),
-            None => Link::open(&target).await,
+            None => Link::open(Arc::clone(&target)).await,
         };
         match open {
-            Ok(mut open) => link = open.exchange(&target, &calls, responders).await.then_some(open),
+            Ok(open) => drop(tokio::spawn(Arc::clone(link.insert(open)).exchange(batch))),
             Err(error) => {
                 Fault { cause: failure(error.to_string()), maybe_applied: false, reroute: true }
-                    .tell(responders);
+                    .tell(batch.responders);
             }
         }
-    }
-}
-
-pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedConnection> {
-    let info = info.clone().set_tcp_settings(info.tcp_settings().clone().set_nodelay(true));
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(TIMEOUT))
-        .set_response_timeout(Some(TIMEOUT));
-    Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
-}
-
-/// A connection to a primary, and what is known of that primary.
-pub(super) struct Link {
-    connection: MultiplexedConnection,
-    informed: Instant,
-    pub(super) evicts: Option<String>,
-    unreplicated_since: Option<Instant>,
-}
-
-impl Link {
-    pub(super) async fn open(target: &Target) -> Result<Self, SetupError> {
-        let failed = |cause| SetupError::Connect(StoreError::refused(cause));
-        let mut connection = connect(&target.info).await.map_err(failed)?;
-        let info = Info(redis::cmd("INFO").query_async(&mut connection).await.map_err(failed)?);
-        if let Some(reason) = info.unusable(target.cluster) {
-            return Err(SetupError::Unsuitable(reason));
-        }
-        for script in [&batch::WRITE, &batch::READ] {
-            script.load_async(&mut connection).await.map_err(failed)?;
-        }
-        let mut link =
-            Self { connection, informed: Instant::now(), evicts: None, unreplicated_since: None };
-        link.learn(&info, &target.settings);
-        Ok(link)
-    }
-
-    fn learn(&mut self, info: &Info, settings: &Settings) {
-        self.informed = Instant::now();
-        self.evicts = info.evicts(settings.accept_eviction);
-        let since = self.unreplicated_since.unwrap_or(self.informed);
-        self.unreplicated_since = (!info.has_online_replica()).then_some(since);
-    }
-
-    /// Sends `calls` and answers each. Returns whether the connection is still good.
-    async fn exchange(
-        &mut self,
-        target: &Target,
-        calls: &[Call],
-        responders: Vec<Responder>,
-    ) -> bool {
-        let replies = match self.send(target, calls).await {
-            Ok(replies) => replies,
-            Err(cause) => {
-                Fault { cause, maybe_applied: true, reroute: true }.tell(responders);
-                return false;
-            }
-        };
-
-        let setting = target.settings.replicas;
-        let needed = setting.unwrap_or(self.unreplicated_since.is_none().into());
-        let (mut good, mut unacknowledged) = (true, Vec::new());
-        for ((call, responder), reply) in calls.iter().zip(responders).zip(replies) {
-            let reply = match (reply, &call.command) {
-                (Ok(reply), Command::Write(write)) if reply.found.is_none() => match &self.evicts {
-                    Some(reason) if write.claim => Err(Fault::unsafe_claim(failure(reason))),
-                    _ if write.claim && needed > 0 => {
-                        unacknowledged.push(responder);
-                        continue;
-                    }
-                    _ => Ok(Reply {
-                        unreplicated_since: self.unreplicated_since.filter(|_| setting != Some(0)),
-                        ..reply
-                    }),
-                },
-                (Ok(reply), _) => Ok(reply),
-                (Err(cause), _) => {
-                    good &= !matches!(cause.code(), Some("NOSCRIPT" | "READONLY" | "MASTERDOWN"));
-                    Err(Fault::answered(cause))
-                }
-            };
-            _ = responder.send(reply);
-        }
-        if unacknowledged.is_empty() {
-            return good;
-        }
-
-        let waited = redis::cmd("WAIT")
-            .arg(needed)
-            .arg(WAIT_MILLIS)
-            .query_async::<u32>(&mut self.connection)
-            .await;
-        good &= waited.is_ok();
-        let fault = match waited {
-            Ok(count) if count >= needed.into() => None,
-            Ok(count) => Some(Fault::unsafe_claim(failure(format!(
-                "{count} of {needed} replicas acknowledged the claim"
-            )))),
-            Err(cause) => Some(Fault { cause, maybe_applied: true, reroute: true }),
-        };
-        for responder in unacknowledged {
-            _ = responder.send(fault.clone().map_or(Ok(Reply::default()), Err));
-        }
-        good
-    }
-
-    async fn send(
-        &mut self,
-        target: &Target,
-        calls: &[Call],
-    ) -> RedisResult<Vec<RedisResult<Reply>>> {
-        let mut pipeline = batch::encode(calls, &target.settings, target.cluster);
-        let ask_info = self.informed.elapsed() >= INFO_EVERY;
-        if ask_info {
-            pipeline.cmd("INFO").arg("memory").arg("replication");
-        }
-        let mut values = self.connection.req_packed_commands(&pipeline, 0, pipeline.len()).await?;
-        if ask_info {
-            let info =
-                Info(redis::from_redis_value(values.pop().unwrap_or_default().extract_error()?)?);
-            self.learn(&info, &target.settings);
-        }
-        Ok(batch::decode(calls, target.cluster, values))
     }
 }

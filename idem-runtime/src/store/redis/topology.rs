@@ -13,7 +13,8 @@ use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisError, Red
 use tokio::time::{Instant, timeout};
 
 use super::Settings;
-use super::node::{Link, Node, Target, connect, failure};
+use super::link::{Link, connect};
+use super::node::{Node, Target, failure};
 use crate::store::StoreError;
 use crate::{Id, SetupError};
 
@@ -71,8 +72,8 @@ impl Topology {
             .map_err(|cause| SetupError::Connect(StoreError::refused(cause)))?;
         let nodes = survey.primaries.iter().map(|primary| async {
             let target = source.target(&primary.info, &settings);
-            let mut link = Link::open(&target).await?;
-            match link.evicts.take() {
+            let link = Link::open(Arc::clone(&target)).await?;
+            match link.evicts() {
                 Some(reason) => Err(SetupError::Unsuitable(reason)),
                 None => Ok(Node::start(target, Some(link))),
             }
@@ -187,12 +188,12 @@ impl Source {
         }
     }
 
-    fn target(&self, info: &ConnectionInfo, settings: &Settings) -> Target {
-        Target {
+    fn target(&self, info: &ConnectionInfo, settings: &Settings) -> Arc<Target> {
+        Arc::new(Target {
             info: info.clone(),
             settings: settings.clone(),
             cluster: matches!(self, Self::Cluster(_)),
-        }
+        })
     }
 
     /// Lists at least one primary.

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use self::database::{Argument, Database, Driver, Statement};
 use self::dialect::{Dialect, Statements};
 use self::rows::Call;
-use super::queue::{self, Batches, Queue};
+use super::queue::{self, Batch, Batches, Queue};
 use super::transaction::Transactions;
 use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::Id;
@@ -60,8 +60,9 @@ struct Table<DB: Driver> {
 impl<DB: Database> SqlStore<DB> {
     fn start(pool: Pool<DB>, sql: Statements) -> Self {
         let writer = (sql.dialect == Dialect::Sqlite).then(|| Arc::new(Semaphore::new(1)));
+        let lanes = if writer.is_some() { 1 } else { LANES };
         let table = Arc::new(Table { pool, sql, writer });
-        let (queue, batches) = queue::new(MAX_ROWS, |call| match call {
+        let (queue, batches) = queue::new(lanes, MAX_ROWS, |call| match call {
             Call::Write(write) => write.value.len(),
             Call::Read(_) => 0,
         });
@@ -89,10 +90,7 @@ impl<DB: Database> SqlStore<DB> {
 }
 
 async fn serve<DB: Driver>(table: Arc<Table<DB>>, mut batches: Batches<Call, Answer>) {
-    let lanes = Arc::new(Semaphore::new(if table.writer.is_some() { 1 } else { LANES }));
-    while let Ok(lane) = Arc::clone(&lanes).acquire_owned().await
-        && let Some((calls, responders)) = batches.next().await
-    {
+    while let Some(Batch { calls, responders, lane }) = batches.next().await {
         let table = Arc::clone(&table);
         tokio::spawn(async move {
             let mut answers = table.answer(&calls).await.map(Vec::into_iter);
