@@ -1,5 +1,7 @@
 //! One Redis server: setup, safe defaults and broken connections.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,7 +11,7 @@ use idem_tests::app::App;
 use idem_tests::client::persist;
 use idem_tests::process::free_port;
 use idem_tests::redis::Redis;
-use idem_tests::relay::{Cut, Relay};
+use idem_tests::relay::{Cut, Relay, contains};
 use idem_tests::until;
 
 use crate::{contract, counted, pay, settle};
@@ -193,12 +195,7 @@ async fn a_body_starts_only_once_a_replica_has_its_claim() {
     persist(|| strict.post("/pay", "old")).await.ran(200);
 
     replica.process.freeze();
-    // Several at once, so that some are answered by another's `WAIT`.
-    let new = ["k", "l", "m", "n", "o", "p"].map(|key| app.post("/pay", key).spawn());
-    app.post("/pay", "old").await.replays(&old);
-    for reply in new {
-        reply.await.unwrap().refused(503, "store_unavailable");
-    }
+    app.post("/pay", "k").await.refused(503, "store_unavailable");
     app.post("/pay", "old").await.replays(&old);
     unwaiting.post("/pay", "k").await.ran(200);
 
@@ -214,22 +211,34 @@ async fn a_body_starts_only_once_a_replica_has_its_claim() {
 
 #[tokio::test]
 async fn a_batch_takes_two_round_trips() {
-    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
     let redis = Redis::start("").await;
-    let (relay, sends) = (Relay::to(redis.port), std::sync::Arc::new(AtomicUsize::new(0)));
-    let idem = Idempotency::connect(&format!("redis://127.0.0.1:{}", relay.port)).await.unwrap();
-    let counter = sends.clone();
-    relay.rule(move |_| (counter.fetch_add(1, SeqCst), Cut::None).1);
+    let relay = Relay::to(redis.port);
+    let (idem, sends) = (Idempotency::new(through(&relay).await), batches(&relay));
     let all = async |new: Vec<u8>| new.into_iter().map(Ok::<_, idem_runtime::Error>).collect();
     assert!(idem.operation("batch").batch(0..100, |n| *n, all).await.iter().all(Result::is_ok));
     assert_eq!(sends.load(SeqCst), 2);
 }
 
+async fn through(relay: &Relay) -> RedisStore {
+    let client = redis::Client::open(format!("redis://127.0.0.1:{}", relay.port)).unwrap();
+    RedisStore::single(client).connect().await.unwrap()
+}
+
+/// Counts the sends that name a record.
+fn batches(relay: &Relay) -> Arc<AtomicUsize> {
+    let count = Arc::new(AtomicUsize::new(0));
+    let counter = count.clone();
+    relay.rule(move |sent| {
+        counter.fetch_add(contains(sent, "idem:").into(), SeqCst);
+        Cut::None
+    });
+    count
+}
+
 /// A store whose one connection carries its writes and no reply. It cannot make another.
 async fn unanswered(redis: &Redis) -> RedisStore {
     let relay = Relay::to(redis.port);
-    let client = redis::Client::open(format!("redis://127.0.0.1:{}", relay.port)).unwrap();
-    let store = RedisStore::single(client).connect().await.unwrap();
+    let store = through(&relay).await;
     let mut cut = Cut::Deafen;
     relay.rule(move |_| std::mem::replace(&mut cut, Cut::Before));
     store
@@ -257,4 +266,39 @@ async fn large_values_do_not_pile_up_on_the_wire() {
     let replies = join_all((0..8).map(|number| store.write(claim(number, 2 << 20)))).await;
     assert!(replies.iter().all(Result::is_err));
     until("one batch to land", async || redis.query("DBSIZE").await == Ok(2)).await;
+}
+
+#[tokio::test]
+async fn batches_that_share_a_wait_share_its_failure() {
+    let primary = Redis::start("").await;
+    let replica = primary.replica().await;
+    let relay = Relay::to(primary.port);
+    let (store, sent) = (through(&relay).await, batches(&relay));
+    replica.process.freeze();
+
+    let mut claims = Vec::new();
+    for number in 1..=5 {
+        let store = store.clone();
+        claims.push(tokio::spawn(async move { store.write(claim(number, 1)).await }));
+        until("a batch of one", async || sent.load(SeqCst) == usize::from(number)).await;
+    }
+    for claim in claims {
+        let error = claim.await.unwrap().unwrap_err();
+        assert!(format!("{error:?}").contains("0 of 1 replicas"), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_claim_that_is_held_up_is_judged_by_the_server_as_it_is_then() {
+    let redis = Redis::start("").await;
+    let store = RedisStore::single(client(&redis)).connect().await.unwrap();
+    redis.run("CLIENT PAUSE 60000 WRITE").await;
+    let claimed = tokio::spawn(async move { store.write(claim(1, 1)).await });
+    until("a pause", async || redis.shows("INFO clients", "blocked_clients:1").await).await;
+    redis.run("CONFIG SET maxmemory 64mb maxmemory-policy allkeys-lru").await;
+    // For this long, the store may go by what it knew.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    redis.run("CLIENT UNPAUSE").await;
+    let error = claimed.await.unwrap().unwrap_err();
+    assert!(format!("{error:?}").contains("may evict"), "{error:?}");
 }

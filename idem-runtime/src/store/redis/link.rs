@@ -3,13 +3,17 @@
 //! All batches share it, so that a process never talks to two servers under one address. It never
 //! reconnects, because `WAIT` covers only the writes of the connection it is sent on.
 
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
-use redis::{AsyncConnectionConfig, Client, ConnectionInfo, RedisResult};
+use redis::{AsyncConnectionConfig, Client, ConnectionInfo, FromRedisValue, Pipeline};
+use redis::{RedisError, RedisResult, Value};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::health::Info;
@@ -35,9 +39,9 @@ pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedCon
 pub(super) struct Link {
     target: Arc<Target>,
     connection: MultiplexedConnection,
-    is_broken: AtomicBool,
+    is_broken: watch::Sender<bool>,
     known: Mutex<Known>,
-    /// When the last `WAIT` was sent, and what came of it.
+    /// What came of the last `WAIT`, for the batches answered before that time.
     waited: tokio::sync::Mutex<(Instant, Result<(), Fault>)>,
 }
 
@@ -75,14 +79,14 @@ impl Link {
         Ok(Arc::new(Self {
             known: Known::new(&info, asked, &target, None).into(),
             waited: (asked, Ok(())).into(),
-            is_broken: false.into(),
+            is_broken: watch::Sender::new(false),
             target,
             connection,
         }))
     }
 
     pub(super) fn is_broken(&self) -> bool {
-        self.is_broken.load(SeqCst)
+        *self.is_broken.borrow()
     }
 
     /// Why an absent key does not prove that no body ran.
@@ -93,12 +97,11 @@ impl Link {
     /// Sends a batch, and answers each call.
     pub(super) async fn exchange(self: Arc<Self>, batch: Batch<Call, Answer>) {
         let Batch { calls, responders, lane } = batch;
-        let replies = match self.send(&calls).await {
-            Ok(replies) => replies,
-            Err(cause) => return self.lost(cause).tell(responders),
+        let (replies, Known { evicts, unreplicated_since, .. }) = match self.send(&calls).await {
+            Ok(answered) => answered,
+            Err(fault) => return fault.tell(responders),
         };
 
-        let Known { evicts, unreplicated_since, .. } = self.known.lock().clone();
         let setting = self.target.settings.replicas;
         let needed = setting.unwrap_or(unreplicated_since.is_none().into());
         let mut unacknowledged = Vec::new();
@@ -118,7 +121,7 @@ impl Link {
                 (Ok(reply), _) => Ok(reply),
                 (Err(cause), _) => {
                     if matches!(cause.code(), Some("NOSCRIPT" | "READONLY" | "MASTERDOWN")) {
-                        self.is_broken.store(true, SeqCst);
+                        self.is_broken.send_replace(true);
                     }
                     Err(Fault::answered(cause))
                 }
@@ -135,52 +138,80 @@ impl Link {
         }
     }
 
-    async fn send(&self, calls: &[Call]) -> RedisResult<Vec<RedisResult<Reply>>> {
+    /// Gives the replies to `calls`, and what the server was like when it ran them.
+    async fn send(&self, calls: &[Call]) -> Result<(Vec<RedisResult<Reply>>, Known), Fault> {
         let Target { settings, cluster, .. } = &*self.target;
-        let mut pipeline = batch::encode(calls, settings, *cluster);
-        let asked = Instant::now();
-        let ask_info = asked >= self.known.lock().asked + INFO_EVERY;
-        if ask_info {
-            pipeline.cmd("INFO").arg("memory").arg("replication");
-        }
-        let mut connection = self.connection.clone();
-        let mut values = connection.req_packed_commands(&pipeline, 0, pipeline.len()).await?;
-        if ask_info {
-            let info =
-                Info(redis::from_redis_value(values.pop().unwrap_or_default().extract_error()?)?);
-            let mut known = self.known.lock();
-            // A later batch may have got here first.
-            if asked > known.asked {
-                *known = Known::new(&info, asked, &self.target, known.unreplicated_since);
+        let pipeline = batch::encode(calls, settings, *cluster);
+        let (sent, known) = (Instant::now(), self.known.lock().clone());
+        let (values, known) = if sent >= known.asked + INFO_EVERY {
+            self.ask_with_info(pipeline).await?
+        } else {
+            let values = self.ask(&pipeline).await?;
+            // Behind a `WAIT`, a batch runs long after it is sent.
+            match sent.elapsed() < INFO_EVERY {
+                true => (values, known),
+                false => (values, self.ask_with_info(Pipeline::new()).await?.1),
             }
+        };
+        Ok((batch::decode(calls, *cluster, values), known))
+    }
+
+    async fn ask_with_info(&self, mut pipeline: Pipeline) -> Result<(Vec<Value>, Known), Fault> {
+        let asked = Instant::now();
+        let mut values = self.ask(pipeline.cmd("INFO").arg("memory").arg("replication")).await?;
+        let info = Info(self.last(&mut values)?);
+        let mut known = self.known.lock();
+        let learned = Known::new(&info, asked, &self.target, known.unreplicated_since);
+        // A later batch may have got here first.
+        if asked > known.asked {
+            known.clone_from(&learned);
         }
-        Ok(batch::decode(calls, *cluster, values))
+        Ok((values, learned))
     }
 
     /// Waits until `needed` replicas have every write that the primary has answered so far.
     ///
-    /// A `WAIT` holds up all that is sent after it. So they go one at a time, and each speaks for
-    /// the batches that were answered before it left.
+    /// A `WAIT` holds up all that is sent after it, so they go one at a time. One that succeeds
+    /// speaks for the batches answered before it left, and one that fails for all that waited.
     async fn replicate(&self, needed: u16) -> Result<(), Fault> {
         let answered = Instant::now();
-        let (sent, outcome) = &mut *self.waited.lock().await;
-        if *sent <= answered {
-            let (now, mut connection) = (Instant::now(), self.connection.clone());
-            let wait = redis::cmd("WAIT").arg(needed).arg(WAIT_MILLIS).take();
-            *outcome = match wait.query_async::<u32>(&mut connection).await {
-                Ok(count) if count >= needed.into() => Ok(()),
-                Ok(count) => Err(Fault::unsafe_claim(failure(format!(
-                    "{count} of {needed} replicas acknowledged the claim"
-                )))),
-                Err(cause) => Err(self.lost(cause)),
-            };
-            *sent = now;
+        let (covers, outcome) = &mut *self.waited.lock().await;
+        if *covers <= answered {
+            let sent = Instant::now();
+            *outcome = self.wait(needed).await;
+            *covers = if outcome.is_ok() { sent } else { Instant::now() };
         }
         outcome.clone()
     }
 
-    fn lost(&self, cause: redis::RedisError) -> Fault {
-        self.is_broken.store(true, SeqCst);
+    async fn wait(&self, needed: u16) -> Result<(), Fault> {
+        let mut values = self.ask(Pipeline::new().cmd("WAIT").arg(needed).arg(WAIT_MILLIS)).await?;
+        let count: u32 = self.last(&mut values)?;
+        if count < needed.into() {
+            let detail = format!("{count} of {needed} replicas acknowledged the claim");
+            return Err(Fault::unsafe_claim(failure(detail)));
+        }
+        Ok(())
+    }
+
+    /// No reply counts once the link is broken: another may lead to a new primary by then.
+    async fn ask(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Fault> {
+        let (mut connection, mut is_broken) = (self.connection.clone(), self.is_broken.subscribe());
+        let broken = pin!(is_broken.wait_for(|is_broken| *is_broken).map(drop));
+        match select(broken, connection.req_packed_commands(pipeline, 0, pipeline.len())).await {
+            Either::Left(_) => Err(failure("an earlier call broke the connection")),
+            Either::Right((values, _)) => values,
+        }
+        .map_err(|cause| self.lost(cause))
+    }
+
+    fn last<T: FromRedisValue>(&self, values: &mut Vec<Value>) -> Result<T, Fault> {
+        let value = values.pop().unwrap_or_default().extract_error();
+        value.and_then(|value| Ok(T::from_redis_value(value)?)).map_err(|cause| self.lost(cause))
+    }
+
+    fn lost(&self, cause: RedisError) -> Fault {
+        self.is_broken.send_replace(true);
         Fault { cause, maybe_applied: true, reroute: true }
     }
 }
