@@ -57,7 +57,9 @@ impl Options {
         let fingerprint = match &self.fingerprint {
             None => defaults.fingerprint,
             Some(Fingerprint::None(_)) => quote!(None),
-            Some(Fingerprint::Value(expr)) => call(quote!(Value), value(expr)),
+            Some(Fingerprint::Value(expr)) => {
+                call(quote!(Value), call(quote!(#private::json), borrow(expr)))
+            }
         };
         let (lock, name) = (
             some(self.lock.as_ref().map(value)),
@@ -71,6 +73,7 @@ impl Options {
             .map_or(quote!(None), |ty| quote!(transaction::<#ty>()));
 
         let (is_token, optional) = (self.token.is_some(), self.optional);
+        let takes_attempt = function.arguments().any(|argument| is_attempt(&argument.ty));
         let duration = |millis: u64| quote!(#private::Duration::from_millis(#millis));
         let [ttl, mut wait, lease] =
             [(self.ttl, quote!(ttl)), (self.wait, quote!(wait)), (self.lease, quote!(lease))].map(
@@ -92,6 +95,7 @@ impl Options {
                 fingerprint: #private::Fingerprint::#fingerprint,
                 lock: #lock,
                 optional: #optional,
+                takes_attempt: #takes_attempt,
                 name: #name,
                 store: #private::#store,
                 transaction: #private::#transaction,

@@ -46,7 +46,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         .then(|| quote!(let #arguments = #private::Arguments::default(); #fingerprinted));
     let defaults = Defaults {
         scope: quote!(#private::Ok(#private::Scope::Global)),
-        fingerprint: quote!(Value(#arguments.value())),
+        fingerprint: quote!(Value(#arguments.json())),
     };
     let options_value = options.evaluate(function, defaults);
 

@@ -224,7 +224,7 @@ impl Idempotency {
             }
             _ => 1,
         };
-        let freed = Record::Freed { owner: rand::random(), attempts }.encode();
+        let freed = Record::freed(attempts).encode();
         self.repair(Write::replace(
             id,
             entry.value,

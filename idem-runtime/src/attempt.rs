@@ -2,13 +2,15 @@
 
 use std::future::{Ready, ready};
 
+use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::engine::{OnCrash, Policy, Request};
-use crate::front::Grant;
-use crate::identity::{Hasher, Scope, Value};
-use crate::{Error, Id, Idempotency, Outcome};
+use crate::engine::{Format, OnCrash, Policy, Request, Seed};
+use crate::front::{Grant, Input, Key, Options, Source};
+use crate::function::{self, Arguments, Results};
+use crate::identity::{Digest, Hasher, Scope, Value};
+use crate::{Error, Id, Idempotency};
 
 /// This run of a body. Declare an argument of this type, and the attribute supplies it.
 ///
@@ -27,6 +29,7 @@ pub struct Attempt {
     key: String,
     id: Id,
     request: Request,
+    seed: Seed,
     number: u64,
     fence: Option<u64>,
     is_in_transaction: bool,
@@ -41,7 +44,18 @@ impl Attempt {
         let (idem, policy, fence) = (grant.idem.clone(), grant.policy, grant.fence);
         let is_in_transaction =
             grant.claim.as_ref().is_some_and(|claim| claim.transaction().is_some());
-        Self { idem, policy, key: key.into_text(), id, request, number, fence, is_in_transaction }
+        let seed = grant.claim.as_ref().and_then(|claim| claim.seed()).unwrap_or(request);
+        Self {
+            idem,
+            policy,
+            key: key.into_text(),
+            id,
+            request,
+            seed,
+            number,
+            fence,
+            is_in_transaction,
+        }
     }
 
     /// The idempotency key. One that is not a string is given as JSON. Under `optional`, a call
@@ -65,7 +79,7 @@ impl Attempt {
     /// It is the same on every attempt of this request, in every process and release. It differs
     /// for another `label`, operation, caller, key or request.
     pub fn derive_key(&self, label: &str) -> String {
-        let Request { caller, fingerprint } = self.request;
+        let Seed { caller, fingerprint, .. } = self.seed;
         let mut hasher = Hasher::default();
         hasher.field(self.id.as_bytes()).field(caller).field(fingerprint).field(label);
         let mut bytes = hasher.finish();
@@ -135,20 +149,42 @@ impl Attempt {
             let fix = "a step's record would outlive a rollback of its writes; use `step` or `transaction`, not both";
             return Err(Error::misconfigured(fix).into());
         }
-        // A freed key takes any request, but its finished steps belong to the one that ran them.
-        let key = format!("{} {name}", self.id);
-        let mut steps = self.idem.operation(STEP).fingerprint(&self.derive_key(name));
-        steps.policy = Policy { on_crash, ..self.policy };
+        let key = Value::string(format!("{} {name}", self.id));
         // So that the step is remembered for as long as the key is retried.
         if self.number > 1 {
-            let id = Id::new(STEP, &Scope::Global, &Value::string(&key));
+            let id = Id::new(STEP, &Scope::Global, &key);
             self.idem.0.engine.prolong(id, self.policy.ttl).await.map_err(Error::from)?;
         }
-        steps.try_once(&key, step).await.map(Outcome::into_inner)
+        let policy = Policy { on_crash, ..self.policy };
+        let options = Options { policy, ..Options::new(Key::Value(Ok(key))) };
+        let source = Step { attempt: self, name };
+        let body = |_: &Grant<'_>| step.map(Some);
+        function::run(&self.idem, STEP, &options, &source, Results::RETRY, body).await?.into_inner()
     }
 }
 
 const STEP: &str = "idem step";
+
+struct Step<'a> {
+    attempt: &'a Attempt,
+    name: &'a str,
+}
+
+/// A freed key may take another request, but its finished steps belong to the one that ran them.
+impl Source for Step<'_> {
+    fn fingerprint(&self, _: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
+        match format {
+            Format::One => {
+                let derived = self.attempt.derive_key(self.name);
+                Arguments::default().and(&derived).json()?.format_1_digest()
+            }
+            Format::Two => {
+                let Request { caller, fingerprint, .. } = self.attempt.request;
+                Ok(Hasher::default().field(caller).field(fingerprint).finish())
+            }
+        }
+    }
+}
 
 /// What became of an interrupted attempt: the answer of `on_crash = recover(EXPR)`.
 ///

@@ -35,8 +35,8 @@ pub enum Error {
     KeyReused(Id),
     /// The key was first used with other credentials.
     #[error(
-        "This key was first used with other credentials. Retry with those, or use a new key for \
-         a new operation."
+        "This key was first used with other credentials, and that request may have succeeded. \
+         Retry with those, and use a new key only for a new operation."
     )]
     CallerMismatch(Id),
     /// The body started, then died, panicked or passed its time limit.

@@ -9,8 +9,9 @@ use futures_util::FutureExt;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 use tracing::Span;
 
-use crate::engine::{Begun, Call, Claim, Front, Policy, Request, Vigil};
-use crate::identity::{ANY, Digest, Hasher, Scope, Value};
+use crate::engine::{Begun, Call, Claim, Format, Format1, Front, Policy, Request, Vigil};
+use crate::identity::{ANY, Digest, Hasher, Json, Scope, Value};
+use crate::json::Equality;
 use crate::store::transaction::Transaction;
 use crate::{Attempt, Error, Id, Idempotency, observe};
 
@@ -26,6 +27,7 @@ pub struct Options {
     pub fingerprint: Fingerprint,
     pub lock: Option<Evaluated>,
     pub optional: bool,
+    pub takes_attempt: bool,
     pub name: Option<&'static str>,
     pub store: Option<Idempotency>,
     pub transaction: Option<TypeId>,
@@ -43,25 +45,37 @@ pub enum Key {
 pub enum Fingerprint {
     Request,
     None,
-    Value(Evaluated),
+    Value(Result<Json, Error>),
+}
+
+impl Fingerprint {
+    /// The digest of its value, if it has one.
+    pub(crate) fn digest(&self, format: Format, equality: Equality) -> Result<Digest, Error> {
+        let Self::Value(value) = self else { return Ok(ANY) };
+        let value = value.as_ref().map_err(Error::clone)?;
+        match format {
+            Format::One => value.format_1_digest(),
+            Format::Two => value.digest(equality),
+        }
+    }
 }
 
 /// What only the front end knows of a call.
-pub(crate) trait Source {
+pub(crate) trait Source: Sync {
     fn front(&self) -> Front {
         Front::Function
     }
 
-    fn header(&self, _name: &str) -> Result<Value<'_>, Error> {
-        Ok(Value::string(""))
+    fn header(&self, _name: &str) -> Result<Option<Value<'_>>, Error> {
+        Ok(None)
     }
 
-    fn credentials(&self, _id: Id) -> Digest {
+    fn credentials(&self, _input: &Input<'_, '_>, _format: Format, _id: Id) -> Digest {
         ANY
     }
 
-    fn fingerprint(&self, _json_depth: usize) -> Result<Digest, Error> {
-        Ok(ANY)
+    fn fingerprint(&self, input: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
+        input.options.fingerprint.digest(format, Equality::NumericWithoutNulls)
     }
 }
 
@@ -92,30 +106,35 @@ impl Options {
             fingerprint: Fingerprint::None,
             lock: None,
             optional: false,
+            takes_attempt: false,
             name: None,
             store: None,
             transaction: None,
             policy: Policy::DEFAULT,
         }
     }
+}
 
+/// All that is known of a call before the store is asked.
+pub(crate) struct Input<'a, 'o> {
+    pub(crate) idem: &'a Idempotency,
+    pub(crate) operation: &'o str,
+    pub(crate) options: &'a Options,
+    pub(crate) source: &'a dyn Source,
+}
+
+impl<'a> Input<'a, '_> {
     /// Claims the call's key and takes its lock, or finds its result.
-    pub(crate) async fn admit<'a>(
-        &'a self,
-        idem: &'a Idempotency,
-        operation: &str,
-        source: &'a (impl Source + Sync),
-        span: &Span,
-    ) -> Result<Admission<'a>, Error> {
-        let engine = &idem.0.engine;
-        let lock = self.lock.as_ref().map(|resource| resource.as_ref().map(Id::of_lock));
+    pub(crate) async fn admit(&self, span: &Span) -> Result<Admission<'a>, Error> {
+        let Self { idem, options, .. } = *self;
+        let lock = options.lock.as_ref().map(|resource| resource.as_ref().map(Id::of_lock));
         let lock = lock.transpose().map_err(Error::clone)?;
-        let (key, call) = self.identify(operation, source, engine.limits.json_depth)?;
-        let mut grant = Grant { idem, claim: None, key, policy: self.policy, fence: None };
+        let (key, call) = self.identify()?;
+        let mut grant = Grant { idem, claim: None, key, policy: options.policy, fence: None };
         let Some(call) = call else { return Ok(Admission::Run(grant)) };
 
         observe::identify(span, call.id);
-        let claim = match engine.begin(&call).await? {
+        let claim = match idem.0.engine.begin(&call).await? {
             Begun::Replay(payload) => return Ok(Admission::Replay(call.id, payload)),
             Begun::Run(claim) => grant.claim.insert(claim),
         };
@@ -126,58 +145,67 @@ impl Options {
     }
 
     /// The call's key and identity. It has none if it has no key and needs no claim.
-    pub(crate) fn identify<'a, 'o>(
-        &'a self,
-        operation: &'o str,
-        source: &'a impl Source,
-        json_depth: usize,
-    ) -> Result<(Value<'a>, Option<Call<'o>>), Error> {
-        let mut key = match &self.key {
-            Key::Header(name) => source.header(name)?,
+    pub(crate) fn identify(&self) -> Result<(Value<'a>, Option<Call<'_>>), Error> {
+        let options = self.options;
+        let mut key = match &options.key {
+            Key::Header(name) => match self.source.header(name)? {
+                // A client that sends the header expects protection, even where it is optional.
+                Some(key) if key.is_blank() => return Err(options.key.missing()),
+                key => key.unwrap_or(Value::string("")),
+            },
             Key::Value(value) => value.as_ref().map_err(Error::clone)?.borrowed(),
         };
-        let (mut policy, mut is_token) = (self.policy, self.is_token);
-        if key.is_blank() {
-            if !self.optional {
-                return Err(self.key.missing());
+        let has_key = !key.is_blank();
+        let mut policy = options.policy;
+        if !has_key {
+            if !options.optional {
+                return Err(options.key.missing());
             }
-            if self.lock.is_none() && self.transaction.is_none() {
+            if options.lock.is_none() && options.transaction.is_none() {
                 return Ok((key, None));
             }
             // A lock or a transaction hangs on a claim, so the call gets a key that no retry has.
-            (key, is_token, policy.ttl) = (Value::random(), false, Duration::from_millis(1));
+            key = Value::random();
+            policy.ttl = Duration::from_millis(1);
         }
 
-        let scope = self.scope.as_ref().map_err(Error::clone)?;
-        let id = if is_token { Id::of_token(scope, &key) } else { Id::new(operation, scope, &key) };
-        let caller = match scope {
+        let is_token = options.is_token && has_key;
+        let scope = options.scope.as_ref().map_err(Error::clone)?;
+        let id =
+            if is_token { Id::of_token(scope, &key) } else { Id::new(self.operation, scope, &key) };
+        let call = Call {
+            id,
+            front: self.source.front(),
+            is_token,
+            request: self.digests(Format::Two, id)?,
+            format_1: self,
+            derives_keys: options.takes_attempt && has_key,
+            operation: self.operation,
+            policy,
+            transaction: options.transaction,
+        };
+        Ok((key, Some(call)))
+    }
+
+    fn digests(&self, format: Format, id: Id) -> Result<Request, Error> {
+        let caller = match self.options.scope.as_ref().map_err(Error::clone)? {
             Scope::Global => ANY,
             Scope::Value(value) if !value.is_blank() => ANY,
             // A blank value, such as a guest's `None`, names no one caller.
-            Scope::Value(_) | Scope::Credentials => source.credentials(id),
+            Scope::Value(_) | Scope::Credentials => self.source.credentials(self, format, id),
         };
-        let mut fingerprint = match &self.fingerprint {
-            Fingerprint::Request => source.fingerprint(json_depth)?,
-            Fingerprint::None => ANY,
-            Fingerprint::Value(value) => value.as_ref().map_err(Error::clone)?.digest(),
-        };
+        let mut fingerprint = self.source.fingerprint(self, format)?;
         // A token is issued for any operation, and then belongs to the first that uses it.
-        if is_token {
-            fingerprint = Hasher::default().field(operation).field(fingerprint).finish();
+        if self.options.is_token {
+            fingerprint = Hasher::default().field(self.operation).field(fingerprint).finish();
         }
-        let (request, transaction) = (Request { caller, fingerprint }, self.transaction);
-        Ok((
-            key,
-            Some(Call {
-                id,
-                front: source.front(),
-                is_token,
-                request,
-                operation,
-                policy,
-                transaction,
-            }),
-        ))
+        Ok(Request { format, caller, fingerprint })
+    }
+}
+
+impl Format1 for Input<'_, '_> {
+    fn request(&self, call: &Call<'_>) -> Result<Request, Error> {
+        self.digests(Format::One, call.id)
     }
 }
 

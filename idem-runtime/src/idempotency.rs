@@ -31,6 +31,8 @@ pub(crate) struct Settings {
     pub(crate) engine: Engine,
     #[cfg(feature = "axum")]
     pub(crate) render: Option<crate::http::problem::Render>,
+    #[cfg(feature = "axum")]
+    pub(crate) ignored: crate::http::ignored::Ignored,
 }
 
 impl Idempotency {
@@ -40,6 +42,8 @@ impl Idempotency {
             engine: Engine::new(store),
             #[cfg(feature = "axum")]
             render: None,
+            #[cfg(feature = "axum")]
+            ignored: Default::default(),
         }))
     }
 

@@ -10,7 +10,8 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
 
-use crate::{Error, json, lossy};
+use crate::json::{self, Equality};
+use crate::{Error, lossy};
 
 /// The first 128 bits of a SHA-256 hash.
 pub(crate) type Digest = [u8; 16];
@@ -130,7 +131,36 @@ pub enum Scope {
     Value(Value<'static>),
 }
 
-/// A key, scope or fingerprint in canonical form: a string's own text, or else canonical JSON.
+/// The value of a `fingerprint`, or a function's arguments, as serde_json writes it.
+#[derive(Clone)]
+pub struct Json(pub(crate) Vec<u8>);
+
+impl Json {
+    pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
+        let mut written = Vec::with_capacity(64);
+        lossy::write_identity(&mut written, value).map_err(Error::misconfigured)?;
+        Ok(Self(written))
+    }
+
+    pub(crate) fn digest(&self, equality: Equality) -> Result<Digest, Error> {
+        let canonical = json::canonical(&self.0, json::MAX_DEPTH, equality)?;
+        let text = canonical.as_ref().map_or(&self.0, |canonical| &canonical.bytes);
+        Ok(Hasher::default().field(text).finish())
+    }
+
+    /// Format 1 hashed a fingerprint's value as it does a key.
+    pub(crate) fn format_1_digest(&self) -> Result<Digest, Error> {
+        Ok(Value::of_json(self.0.clone())?.hash(&mut Hasher::default()).finish())
+    }
+}
+
+impl fmt::Debug for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Json").finish_non_exhaustive()
+    }
+}
+
+/// A key, scope or lock in canonical form: a string's own text, or else canonical JSON.
 #[derive(Clone)]
 pub struct Value<'a> {
     text: Cow<'a, str>,
@@ -146,12 +176,10 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        let mut written = Vec::with_capacity(64);
-        lossy::write_identity(&mut written, value).map_err(Error::misconfigured)?;
-        Self::of_json(written)
+        Self::of_json(Json::of(value)?.0)
     }
 
-    pub(crate) fn of_json(mut written: Vec<u8>) -> Result<Self, Error> {
+    fn of_json(mut written: Vec<u8>) -> Result<Self, Error> {
         if written.starts_with(b"\"") {
             let text = if written.contains(&b'\\') {
                 serde_json::from_slice(&written).map_err(Error::misconfigured)?
@@ -162,7 +190,7 @@ impl<'a> Value<'a> {
             };
             return Ok(Self::string(text));
         }
-        let (bytes, blank) = match json::canonical(&written, json::MAX_DEPTH)? {
+        let (bytes, blank) = match json::canonical(&written, json::MAX_DEPTH, Equality::Written)? {
             Some(canonical) => (canonical.bytes, canonical.has_blank),
             None => (written, false),
         };
@@ -181,10 +209,6 @@ impl<'a> Value<'a> {
 
     pub(crate) fn is_blank(&self) -> bool {
         self.blank
-    }
-
-    pub(crate) fn digest(&self) -> Digest {
-        self.hash(&mut Hasher::default()).finish()
     }
 
     pub(crate) fn into_text(self) -> String {

@@ -11,7 +11,7 @@ pub use crate::front::{Fingerprint, Grant, Key, Options};
 pub use crate::function::{Arguments, Fallible, call, retry};
 #[cfg(feature = "axum")]
 pub use crate::http::{extract::*, handler::*, unit::*};
-pub use crate::identity::{Scope, Value};
+pub use crate::identity::{Json, Scope, Value};
 use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};
 
@@ -22,6 +22,7 @@ use crate::{Error, Idempotency};
 )]
 pub trait Identifies {
     fn value(&self) -> Result<Value<'static>, Error>;
+    fn json(&self) -> Result<Json, Error>;
 }
 
 #[diagnostic::do_not_recommend]
@@ -29,10 +30,18 @@ impl<T: serde::Serialize + ?Sized> Identifies for T {
     fn value(&self) -> Result<Value<'static>, Error> {
         Value::of(self)
     }
+
+    fn json(&self) -> Result<Json, Error> {
+        Json::of(self)
+    }
 }
 
 pub fn value<T: Identifies + ?Sized>(value: &T) -> Result<Value<'static>, Error> {
     value.value()
+}
+
+pub fn json<T: Identifies + ?Sized>(value: &T) -> Result<Json, Error> {
+    value.json()
 }
 
 pub fn transaction<C: Connection>() -> Option<std::any::TypeId> {

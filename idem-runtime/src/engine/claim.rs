@@ -13,7 +13,7 @@ use futures_util::future::join;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::gate::{Counted, Seat, Sighting};
-use super::record::{Owner, Record, Request};
+use super::record::{Binding, Owner, Record, Request, Seed};
 use super::settlement::Settlement;
 use super::{Call, Engine, Front, Policy, lock};
 use crate::store::transaction::{Began, Transaction};
@@ -32,6 +32,8 @@ pub(super) struct Vacancy {
     pub(super) crashed: bool,
     /// What a token had left. Freeing it again gives it no more.
     pub(super) lifetime: Option<Duration>,
+    /// Set if an earlier attempt may have derived a key. The key then stays bound to its request.
+    pub(super) seed: Option<Seed>,
 }
 
 /// What the store must be told.
@@ -53,6 +55,7 @@ pub(crate) struct Claim<'e> {
     front: Front,
     pub(super) policy: Policy,
     request: Request,
+    seed: Option<Seed>,
     owner: Owner,
     vacancy: Vacancy,
     /// The claim as written. Every later write names it, and so checks the owner.
@@ -73,6 +76,7 @@ impl<'e> Claim<'e> {
             front: call.front,
             policy: call.policy,
             request: call.request,
+            seed: None,
             owner: rand::random::<u128>().to_ne_bytes(),
             vacancy: Vacancy::default(),
             record: Bytes::new(),
@@ -100,10 +104,21 @@ impl<'e> Claim<'e> {
         if self.front == Front::Lock {
             self.vacancy.attempts = lock::last_fence(self.vacancy.attempts);
         }
-        let (Policy { lease, ttl, .. }, operation) = (self.policy, call.operation);
-        let (request, owner, attempt) = (self.request, self.owner, self.attempt());
-        self.record =
-            Record::Claim { request, owner, attempt, ttl, front: self.front, operation }.encode();
+        self.seed = match self.vacancy.seed {
+            None if call.derives_keys => Some(call.format_1.request(call)?),
+            seed => seed,
+        };
+        let Policy { lease, ttl, .. } = self.policy;
+        self.record = Record::Claim {
+            request: self.request,
+            owner: self.owner,
+            attempt: self.attempt(),
+            ttl,
+            front: self.front,
+            seed: self.seed,
+            operation: call.operation,
+        }
+        .encode();
         let claim = Write {
             over: self.vacancy.over.clone(),
             claim: true,
@@ -248,12 +263,11 @@ impl<'e> Claim<'e> {
 
     fn settlement(&self) -> Option<Settlement> {
         let Policy { lease, ttl, .. } = self.policy;
-        let Vacancy { over, attempts, crashed, lifetime } = &self.vacancy;
+        let Vacancy { over, attempts, crashed, lifetime, seed } = &self.vacancy;
         let freed = |attempts| {
-            (
-                Record::Freed { owner: self.owner, attempts }.encode(),
-                lifetime.unwrap_or(lease + ttl),
-            )
+            let binding = seed.map(|seed| Binding { request: self.request, seed });
+            let record = Record::Freed { owner: self.owner, attempts, binding };
+            (record.encode(), lifetime.unwrap_or(lease + ttl))
         };
         // A claim that is kept for no more than its `ttl` has lapsed.
         let (value, keep) = match (&self.debt, over) {
@@ -285,6 +299,10 @@ impl<'e> Claim<'e> {
 
     pub(crate) fn request(&self) -> Request {
         self.request
+    }
+
+    pub(crate) fn seed(&self) -> Option<Seed> {
+        self.seed
     }
 
     pub(crate) fn attempt(&self) -> u64 {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Begun, Call, Claim, Engine, Front, Lent, OnCrash, Policy, Record, Request};
+use super::{Begun, Call, Claim, Engine, Format1, Front, Lent, OnCrash, Policy, Record, Request};
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
 
@@ -18,6 +18,12 @@ const MEMORY: Duration = Duration::from_secs(3600);
 pub(super) fn last_fence(recorded: u64) -> u64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     recorded.max(now.as_micros().try_into().unwrap_or_default())
+}
+
+impl Format1 for Request {
+    fn request(&self, _: &Call<'_>) -> Result<Request, Error> {
+        Ok(*self)
+    }
 }
 
 impl Engine {
@@ -38,6 +44,8 @@ impl Engine {
             front: Front::Lock,
             is_token: false,
             request: Request::ANY,
+            format_1: &Request::ANY,
+            derives_keys: false,
             operation: "lock",
             policy,
             transaction: None,
@@ -66,7 +74,7 @@ impl Engine {
             },
         };
         let fence = last_fence(recorded).saturating_add(1);
-        let freed = Record::Freed { owner: rand::random(), attempts: fence }.encode();
+        let freed = Record::freed(fence).encode();
         let write = Write { over: held.map(|held| held.value), ..Write::claim(id, freed, MEMORY) };
         self.limited("write", transaction.replace(write)).await?;
         Ok(fence)

@@ -32,7 +32,7 @@ pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
 use self::gate::{Counted, Gate, News, Seat, Sighting};
-pub(crate) use self::record::{Front, Record, Request};
+pub(crate) use self::record::{Format, Front, Record, Request, Seed};
 pub(crate) use self::vigil::Vigil;
 use crate::limits::{CENTURY, positive};
 use crate::store::{Entry, Store, StoreError, Write};
@@ -85,10 +85,18 @@ pub(crate) struct Call<'a> {
     /// The key runs only if it was issued.
     pub(crate) is_token: bool,
     pub(crate) request: Request,
+    pub(crate) format_1: &'a dyn Format1,
+    /// The body can derive keys, so every attempt must have the first one's seed.
+    pub(crate) derives_keys: bool,
     pub(crate) operation: &'a str,
     pub(crate) policy: Policy,
     /// The type of connection that the body takes, if the record commits in its transaction.
     pub(crate) transaction: Option<TypeId>,
+}
+
+/// Makes a call's digests by the rules of format 1. Few calls need them, so they are made on demand.
+pub(crate) trait Format1: Sync {
+    fn request(&self, call: &Call<'_>) -> Result<Request, Error>;
 }
 
 pub(crate) enum Begun<'e> {
@@ -107,27 +115,41 @@ enum Verdict {
 impl Call<'_> {
     fn judge(&self, seen: &Sighting) -> Result<Verdict, Error> {
         let Sighting::Record(record, left) = seen else { return Ok(Verdict::Wait) };
-        let take = |attempts, crashed: bool| {
+        let take = |attempts, crashed: bool, seed| {
             let lifetime = (self.is_token && !crashed).then_some(*left);
-            Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime })
+            Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime, seed })
         };
-        match Record::decode(record).ok_or(Error::RecordUnreadable(self.id))? {
-            Record::Freed { attempts, .. } => Ok(take(attempts, false)),
-            Record::Claim { request, .. } | Record::Result { request, .. }
-                if request != self.request =>
-            {
-                Err(if request.caller == self.request.caller {
-                    Error::KeyReused(self.id)
-                } else {
-                    Error::CallerMismatch(self.id)
-                })
+        let decoded = Record::decode(record).ok_or(Error::RecordUnreadable(self.id))?;
+        if let Some(first) = decoded.request() {
+            self.compare(first)?;
+        }
+        match decoded {
+            Record::Freed { attempts, binding, .. } => {
+                Ok(take(attempts, false, binding.map(|binding| binding.seed)))
             }
             Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
             claim if claim.is_running(*left) => Ok(Verdict::Wait),
-            Record::Claim { attempt, .. } => match self.policy.on_crash {
-                OnCrash::Refuse => Err(Error::OutcomeUnknown(self.id)),
-                OnCrash::TakeOver => Ok(take(attempt, true)),
-            },
+            Record::Claim { .. } if self.policy.on_crash == OnCrash::Refuse => {
+                Err(Error::OutcomeUnknown(self.id))
+            }
+            Record::Claim { attempt, request, seed, .. } => {
+                // In format 1, keys were derived from the claim's own digests.
+                let is_seed = request.format == Format::One && self.derives_keys;
+                Ok(take(attempt, true, if is_seed { Some(request) } else { seed }))
+            }
+        }
+    }
+
+    /// Refuses the call unless it repeats `first`, by the rules under which that was recorded.
+    fn compare(&self, first: Request) -> Result<(), Error> {
+        let is_current = first.format == self.request.format;
+        let request = if is_current { self.request } else { self.format_1.request(self)? };
+        if request.caller != first.caller {
+            Err(Error::CallerMismatch(self.id))
+        } else if request != first {
+            Err(Error::KeyReused(self.id))
+        } else {
+            Ok(())
         }
     }
 }
@@ -299,7 +321,7 @@ impl Engine {
 
     /// Makes `id` a token that one call may claim within `lifetime`.
     pub(crate) async fn issue(&self, id: Id, lifetime: Duration) -> Result<(), StoreError> {
-        let issued = Record::Freed { owner: rand::random(), attempts: 0 }.encode();
+        let issued = Record::freed(0).encode();
         self.write(Write::claim(id, issued, lifetime)).await.map(drop)
     }
 

@@ -1,12 +1,8 @@
-//! The bytes that a store keeps for a key.
+//! The bytes that a store keeps for a key. `docs/format.md` has their layout.
 //!
-//! ```text
-//! claim   version  1  caller:16  fingerprint:16  owner:16  attempt:8  ttl in ms:8  front  operation
-//! result  version  2  caller:16  fingerprint:16  payload
-//! freed   version  3  owner:16  attempts so far:8
-//! ```
-//!
-//! Numbers are big-endian. The payload belongs to the front end that wrote it.
+//! Format 2 differs from format 1 in how a request's digests are made, and in a byte of flags that
+//! says which optional fields follow. Locks, and freed keys that are not bound, have neither digests
+//! nor flags. They stay in format 1, so that every release can share them.
 
 use std::time::Duration;
 
@@ -14,16 +10,37 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::identity::{ANY, Digest};
 
-const VERSION: u8 = 1;
 const CLAIM: u8 = 1;
 const RESULT: u8 = 2;
 const FREED: u8 = 3;
 
+/// The flag of a record that has a [`Seed`].
+const HAS_SEED: u8 = 1;
+
+/// The rules by which a request's digests were made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    One = 1,
+    Two = 2,
+}
+
 /// What a retry must match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Request {
+    pub(crate) format: Format,
     pub(crate) caller: Digest,
     pub(crate) fingerprint: Digest,
+}
+
+/// What keys are derived from: the first attempt's request, in format 1. It is stored because a
+/// retry that format 2 accepts, such as `19.9` for `19.90`, can differ in format 1.
+pub(crate) type Seed = Request;
+
+/// Keeps a freed key for the request whose body may have sent a derived key to a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Binding {
+    pub(crate) request: Request,
+    pub(crate) seed: Seed,
 }
 
 /// What kind of body a claim is for, and so what its result must look like.
@@ -49,6 +66,7 @@ pub(crate) enum Record<'a> {
         attempt: u64,
         ttl: Duration,
         front: Front,
+        seed: Option<Seed>,
         operation: &'a str,
     },
     Result {
@@ -59,6 +77,7 @@ pub(crate) enum Record<'a> {
     Freed {
         owner: Owner,
         attempts: u64,
+        binding: Option<Binding>,
     },
 }
 
@@ -68,41 +87,86 @@ impl<'a> Record<'a> {
         matches!(self, Self::Claim { ttl, .. } if left > *ttl)
     }
 
+    /// A freed key that takes any request.
+    pub(crate) fn freed(attempts: u64) -> Self {
+        Self::Freed { owner: rand::random(), attempts, binding: None }
+    }
+
+    /// The request that the key is held for, if any.
+    pub(crate) fn request(&self) -> Option<Request> {
+        match self {
+            Self::Claim { request, .. } | Self::Result { request, .. } => Some(*request),
+            Self::Freed { binding, .. } => binding.map(|binding| binding.request),
+        }
+    }
+
     pub(crate) fn encode(&self) -> Bytes {
         match *self {
-            Self::Claim { request, owner, attempt, ttl, front, operation } => {
-                let mut out = request.header(CLAIM, 33 + operation.len());
+            Self::Claim { request, owner, attempt, ttl, front, seed, operation } => {
+                let flags = if seed.is_some() { HAS_SEED } else { 0 };
+                let seed_size = if seed.is_some() { 32 } else { 0 };
+                let mut out = request.header(CLAIM, flags, 33 + seed_size + operation.len());
                 out.put_slice(&owner);
                 out.put_u64(attempt);
                 out.put_u64(ttl.as_millis().try_into().unwrap_or(u64::MAX));
                 out.put_u8(front as u8);
+                if let Some(seed) = seed {
+                    seed.put(&mut out);
+                }
                 out.put_slice(operation.as_bytes());
                 out.into()
             }
             Self::Result { request, payload } => request.result(&[payload]),
-            Self::Freed { owner, attempts } => {
-                [&[VERSION, FREED][..], &owner, &attempts.to_be_bytes()].concat().into()
+            Self::Freed { owner, attempts, binding: None } => {
+                [&[Format::One as u8, FREED][..], &owner, &attempts.to_be_bytes()].concat().into()
+            }
+            Self::Freed { owner, attempts, binding: Some(Binding { request, seed }) } => {
+                let mut out = request.header(FREED, HAS_SEED, 56);
+                out.put_slice(&owner);
+                out.put_u64(attempts);
+                seed.put(&mut out);
+                out.into()
             }
         }
     }
 
+    /// `None` for anything that this release does not write, an unknown flag included.
     pub(crate) fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let [VERSION, kind, rest @ ..] = bytes else { return None };
-        let mut rest = rest;
+        let (format, kind, flags, mut rest) = match bytes {
+            [1, kind, rest @ ..] => (Format::One, *kind, 0, rest),
+            [2, kind, flags, rest @ ..] => (Format::Two, *kind, *flags, rest),
+            _ => return None,
+        };
         let input = &mut rest;
-        Some(match *kind {
-            CLAIM => Self::Claim {
-                request: Request::decode(input)?,
+        Some(match (kind, flags) {
+            (CLAIM, 0 | HAS_SEED) => Self::Claim {
+                request: Request::decode(format, input)?,
                 owner: sixteen(input)?,
                 attempt: input.try_get_u64().ok()?,
                 ttl: Duration::from_millis(input.try_get_u64().ok()?),
                 front: *[Front::Handler, Front::Function, Front::Lock]
                     .get(usize::from(input.try_get_u8().ok()?))?,
+                seed: match flags & HAS_SEED {
+                    0 => None,
+                    _ => Some(Seed::decode(Format::One, input)?),
+                },
                 operation: str::from_utf8(input).ok()?,
             },
-            RESULT => Self::Result { request: Request::decode(input)?, payload: input },
-            FREED if input.len() == 24 => {
-                Self::Freed { owner: sixteen(input)?, attempts: input.try_get_u64().ok()? }
+            (RESULT, 0) => {
+                Self::Result { request: Request::decode(format, input)?, payload: input }
+            }
+            (FREED, 0) if format == Format::One && input.len() == 24 => Self::Freed {
+                owner: sixteen(input)?,
+                attempts: input.try_get_u64().ok()?,
+                binding: None,
+            },
+            (FREED, HAS_SEED) if input.len() == 88 => {
+                let request = Request::decode(format, input)?;
+                Self::Freed {
+                    owner: sixteen(input)?,
+                    attempts: input.try_get_u64().ok()?,
+                    binding: Some(Binding { request, seed: Seed::decode(Format::One, input)? }),
+                }
             }
             _ => return None,
         })
@@ -110,25 +174,35 @@ impl<'a> Record<'a> {
 }
 
 impl Request {
-    pub(crate) const ANY: Self = Self { caller: ANY, fingerprint: ANY };
+    /// A lock's request, which every other matches.
+    pub(crate) const ANY: Self = Self { format: Format::One, caller: ANY, fingerprint: ANY };
 
     /// Encodes a result whose payload is `parts` joined, copying each once.
     pub(crate) fn result(self, parts: &[&[u8]]) -> Bytes {
-        let mut out = self.header(RESULT, parts.iter().map(|part| part.len()).sum());
+        let mut out = self.header(RESULT, 0, parts.iter().map(|part| part.len()).sum());
         parts.iter().for_each(|part| out.put_slice(part));
         out.into()
     }
 
-    fn header(self, kind: u8, more: usize) -> Vec<u8> {
-        let mut out = Vec::with_capacity(34 + more);
-        out.put_slice(&[VERSION, kind]);
-        out.put_slice(&self.caller);
-        out.put_slice(&self.fingerprint);
+    /// The start of a record, with room for exactly `more` bytes.
+    fn header(self, kind: u8, flags: u8, more: usize) -> Vec<u8> {
+        let start: &[u8] = match self.format {
+            Format::One => &[Format::One as u8, kind],
+            Format::Two => &[Format::Two as u8, kind, flags],
+        };
+        let mut out = Vec::with_capacity(start.len() + 32 + more);
+        out.put_slice(start);
+        self.put(&mut out);
         out
     }
 
-    fn decode(input: &mut &[u8]) -> Option<Self> {
-        Some(Self { caller: sixteen(input)?, fingerprint: sixteen(input)? })
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_slice(&self.caller);
+        out.put_slice(&self.fingerprint);
+    }
+
+    fn decode(format: Format, input: &mut &[u8]) -> Option<Self> {
+        Some(Self { format, caller: sixteen(input)?, fingerprint: sixteen(input)? })
     }
 }
 
@@ -147,11 +221,20 @@ mod tests {
 
         #[test]
         fn records_read_back(caller: Digest, fingerprint: Digest, owner: Owner, n: u64, ms: u64, text: String) {
-            let (request, ttl) = (Request { caller, fingerprint }, Duration::from_millis(ms));
+            let request = Request { format: Format::Two, caller, fingerprint };
+            let seed = Seed { format: Format::One, caller: fingerprint, fingerprint: caller };
+            let claim = |request, seed| {
+                let ttl = Duration::from_millis(ms);
+                Record::Claim { request, owner, attempt: n, ttl, front: Front::Function, seed, operation: &text }
+            };
             for record in [
-                Record::Claim { request, owner, attempt: n, ttl, front: Front::Function, operation: &text },
+                claim(request, Some(seed)),
+                claim(request, None),
+                claim(seed, None),
                 Record::Result { request, payload: text.as_bytes() },
-                Record::Freed { owner, attempts: n },
+                Record::Result { request: seed, payload: text.as_bytes() },
+                Record::Freed { owner, attempts: n, binding: None },
+                Record::Freed { owner, attempts: n, binding: Some(Binding { request, seed }) },
             ] {
                 let bytes = record.encode();
                 prop_assert_eq!(Record::decode(&bytes), Some(record));
@@ -159,8 +242,8 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_is_exactly_a_record(version in 0..3u8, kind in 0..5u8, rest: Vec<u8>) {
-            let bytes = [vec![version, kind], rest].concat();
+        fn whatever_decodes_is_exactly_a_record(version in 0..4u8, kind in 0..5u8, flags in 0..5u8, rest: Vec<u8>) {
+            let bytes = [vec![version, kind, flags], rest].concat();
             if let Some(record) = Record::decode(&bytes) {
                 prop_assert_eq!(record.encode(), bytes);
             }

@@ -2,8 +2,7 @@
 
 use serde::Serialize;
 
-use crate::front::Evaluated;
-use crate::identity::Value;
+use crate::identity::Json;
 use crate::{Error, lossy};
 
 /// A function's arguments, as one JSON array.
@@ -40,9 +39,9 @@ impl Arguments {
         }))
     }
 
-    pub fn value(self) -> Evaluated {
+    pub fn json(self) -> Result<Json, Error> {
         let mut json = self.0.map_err(Error::misconfigured)?;
         json.extend_from_slice(if json.is_empty() { b"[]" } else { b"]" });
-        Value::of_json(json)
+        Ok(Json(json))
     }
 }

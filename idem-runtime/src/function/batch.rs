@@ -16,7 +16,7 @@ use tracing::Instrument;
 
 use super::{Arguments, Operation, Outcome, Results, ending, replay};
 use crate::engine::{Begun, Call, Claim, Policy, Vigil};
-use crate::front::Ending;
+use crate::front::{Ending, Input};
 use crate::identity::Value;
 use crate::{Error, observe};
 
@@ -51,7 +51,13 @@ impl Operation {
     {
         let (engine, span) = (&self.idem.0.engine, observe::span(&self.name));
         let items: Vec<I> = items.into_iter().collect();
-        let calls = self.calls(&items, key);
+        let options =
+            |item| self.options(Value::of(&key(item)), Some(Arguments::default().and(item).json()));
+        let options: Vec<_> = items.iter().map(options).collect();
+        let input =
+            |options| Input { idem: &self.idem, operation: &self.name, options, source: &() };
+        let inputs: Vec<_> = options.iter().map(input).collect();
+        let calls = calls(&inputs);
         let hurried = calls.iter().map(async |call| match call {
             Ok((call, false)) => {
                 engine
@@ -114,23 +120,6 @@ impl Operation {
         observed.map(|outcome| outcome?.transpose()).collect()
     }
 
-    /// Each item's call, and whether an earlier item has its key.
-    fn calls<I: Serialize, K: Serialize>(
-        &self,
-        items: &[I],
-        key: impl Fn(&I) -> K,
-    ) -> Vec<Result<(Call<'_>, bool), Error>> {
-        let mut ids = HashSet::default();
-        let call = |item| {
-            let options =
-                self.options(Value::of(&key(item)), Some(Arguments::default().and(item).value()));
-            let call =
-                options.identify(&self.name, &(), 0)?.1.ok_or_else(|| options.key.missing())?;
-            Ok((call, !ids.insert(call.id)))
-        };
-        items.iter().map(call).collect()
-    }
-
     /// Runs `bulk` under all of `claims`, and settles each with its result.
     async fn run_bulk<T: Serialize + DeserializeOwned, E>(
         &self,
@@ -150,4 +139,14 @@ impl Operation {
         });
         unconstrained(join_all(endings)).await
     }
+}
+
+/// Each item's call, and whether an earlier item has its key.
+fn calls<'i>(inputs: &'i [Input<'_, '_>]) -> Vec<Result<(Call<'i>, bool), Error>> {
+    let mut ids = HashSet::default();
+    let call = |input: &'i Input<'_, '_>| {
+        let call = input.identify()?.1.ok_or_else(|| input.options.key.missing())?;
+        Ok((call, !ids.insert(call.id)))
+    };
+    inputs.iter().map(call).collect()
 }

@@ -17,9 +17,10 @@ use futures_util::FutureExt;
 
 pub use self::arguments::Arguments;
 pub use self::operation::{Operation, Outcome};
+pub(crate) use self::returns::Results;
+use self::returns::Returns;
 pub use self::returns::{Fallible, retry};
-use self::returns::{Results, Returns};
-use crate::front::{Admission, Ending, Grant, Options, Payload};
+use crate::front::{Admission, Ending, Grant, Input, Options, Payload, Source};
 use crate::{Error, Id, Idempotency, ambient, observe};
 
 const OK: u8 = 3;
@@ -39,7 +40,7 @@ pub async fn call<R, T, E, Body: Future<Output = Option<R>>>(
     let body = |grant: &Grant<'_>| body(grant).map(move |ran| ran.map(open));
     let outcome =
         match options.store.as_ref().map_or_else(|| ambient::get(), Ok).inspect_err(Error::log) {
-            Ok(idem) => run(idem, &operation, options, results, body).await,
+            Ok(idem) => run(idem, &operation, options, &(), results, body).await,
             Err(error) => Err(error),
         };
     close(outcome.map_or_else(|error| Err(refused(error)), Outcome::into_inner))
@@ -50,11 +51,13 @@ pub(crate) async fn run<T, E, Body: Future<Output = Option<Result<T, E>>>>(
     idem: &Idempotency,
     operation: &str,
     options: &Options,
+    source: &dyn Source,
     results: Results<T, E, impl Fn(&E) -> bool>,
     body: impl FnOnce(&Grant<'_>) -> Body,
 ) -> Result<Outcome<Result<T, E>>, Error> {
     let span = observe::span(operation);
-    let (name, outcome) = match options.admit(idem, operation, &(), &span).boxed().await {
+    let input = Input { idem, operation, options, source };
+    let (name, outcome) = match input.admit(&span).boxed().await {
         Err(error) => ("", Err(error)),
         Ok(Admission::Replay(id, payload)) => {
             ("replayed", replay(id, &payload, &results).map(Outcome::Replayed))

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::{Arguments, Results};
 use crate::engine::{OnCrash, Policy};
 use crate::front::{Evaluated, Fingerprint, Key, Options};
-use crate::identity::{Scope, Value};
+use crate::identity::{Json, Scope, Value};
 use crate::{Error, Idempotency};
 
 /// A result, and whether this call is the one that made it.
@@ -55,8 +55,8 @@ pub struct Operation {
     pub(super) idem: Idempotency,
     pub(super) name: Cow<'static, str>,
     scope: Option<Evaluated>,
-    fingerprint: Option<Evaluated>,
-    pub(crate) policy: Policy,
+    fingerprint: Option<Result<Json, Error>>,
+    policy: Policy,
 }
 
 impl Idempotency {
@@ -80,7 +80,7 @@ impl Operation {
 
     /// Refuses a retry whose `argument` differs, as for a function of that one argument.
     pub fn fingerprint(self, argument: &(impl Serialize + ?Sized)) -> Self {
-        Self { fingerprint: Some(Arguments::default().and(argument).value()), ..self }
+        Self { fingerprint: Some(Arguments::default().and(argument).json()), ..self }
     }
 
     /// How long a result is kept; 24 hours by default.
@@ -134,12 +134,16 @@ impl Operation {
         E: From<Error>,
     {
         let options = self.options(Value::of(key), self.fingerprint.clone());
-        super::run(&self.idem, &self.name, &options, Results::RETRY, |_| body.map(Some))
+        super::run(&self.idem, &self.name, &options, &(), Results::RETRY, |_| body.map(Some))
             .await?
             .transpose()
     }
 
-    pub(super) fn options(&self, key: Evaluated, fingerprint: Option<Evaluated>) -> Options {
+    pub(super) fn options(
+        &self,
+        key: Evaluated,
+        fingerprint: Option<Result<Json, Error>>,
+    ) -> Options {
         Options {
             scope: self.scope.clone().map_or(Ok(Scope::Global), |scope| scope.map(Scope::Value)),
             fingerprint: fingerprint.map_or(Fingerprint::None, Fingerprint::Value),

@@ -26,7 +26,7 @@ impl<T: Stored> Codec<T> {
 
 impl<T: Stored, E> Results<T, E> {
     /// Every error frees the key, so none needs to be serializable.
-    pub(super) const RETRY: Self = Self {
+    pub(crate) const RETRY: Self = Self {
         ok: Codec::JSON,
         err: Codec { encode: |_| None, decode: |_| None },
         frees: |_| true,

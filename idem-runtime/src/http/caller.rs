@@ -1,110 +1,57 @@
-//! Telling callers apart.
+//! Telling callers apart where no `scope` names them: by everything that is not known to be harmless.
 
-use axum::body::{Body, Bytes};
-use axum::extract::{
-    Form, Json, MatchedPath, Multipart, NestedPath, OriginalUri, Path, Query, RawForm,
-    RawPathParams, RawQuery, State,
-};
-use axum::http::{Method, Uri, Version};
-use bytes::BytesMut;
-
+use super::headers::{Headers, Role};
+use super::ignored::BUILT_IN;
 use crate::Id;
+use crate::front::{Input, Key};
 use crate::identity::{ANY, Digest, Hasher};
 
-/// A header that tells who is calling. Its number is hashed.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Credential {
-    Authorization,
-    ApiKey,
-    Cookie,
-}
-
-/// A digest of the request's credentials, salted with the record's id so that equal credentials
-/// cannot be spotted across records.
-pub(super) fn digest<'h>(id: Id, headers: impl Iterator<Item = (Credential, &'h [u8])>) -> Digest {
-    let mut credentials = Vec::new();
-    for (kind, value) in headers {
-        if kind != Credential::Cookie {
-            credentials.push((kind, &[][..], value));
-            continue;
-        }
-        // HTTP/2 may split cookies over several headers, and clients order them as they like.
-        let cookies = value.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
-        for cookie in cookies.filter(|cookie| !cookie.is_empty()) {
-            let name = cookie.split(|byte| *byte == b'=').next().unwrap_or_default();
-            credentials.push((kind, name, cookie));
-        }
-    }
-    if credentials.is_empty() {
+/// A digest of what is bound, salted with the record's id so that equal credentials cannot be
+/// spotted across records.
+pub(super) fn digest(headers: &Headers, input: &Input<'_, '_>, id: Id) -> Digest {
+    let mut bound = bound(headers, input).peekable();
+    if bound.peek().is_none() {
         return ANY;
     }
-    credentials.sort_by_key(|(kind, name, _)| (*kind, *name));
     let mut hasher = Hasher::default();
     hasher.field(id.as_bytes());
-    for (kind, _, value) in credentials {
-        hasher.count(kind as usize).field(value);
+    for (role, name, value) in bound {
+        match role {
+            Role::Host => hasher.count(0).field(name),
+            Role::Cookie => hasher.count(2).field(value),
+            _ => hasher.count(1).field(name).field(value),
+        };
     }
     hasher.finish()
 }
 
-/// Marks an extractor that cannot see who is calling.
-///
-/// A handler with no `scope` compiles only if all its extractors are marked. Otherwise it might
-/// answer each caller differently, by something that idem does not know to compare.
-///
-/// Mark your own extractor if it reads nothing but the state, method, URL and body:
-///
-/// ```
-/// struct Validated<T>(T);
-///
-/// impl<T> idem_runtime::CallerBlind for Validated<T> {}
-/// ```
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` may see who is calling, so this handler needs a `scope`",
-    label = "one caller's answer could be replayed to another",
-    note = "write `scope = user.id`, or any expression over the arguments, to give each caller their own keys",
-    note = "or `scope = credentials`, to bind each key to the Authorization, Cookie and X-API-Key headers",
-    note = "or `scope = global`, to answer anyone who has the key, as for webhooks",
-    note = "if this extractor is yours and cannot tell callers apart, implement `CallerBlind` for it"
-)]
-pub trait CallerBlind {}
-
-macro_rules! blind {
-    ($($extractor:ident $(<$inner:ident>)?),*) => {$(
-        #[diagnostic::do_not_recommend]
-        impl $(<$inner>)? CallerBlind for $extractor $(<$inner>)? {}
-    )*};
+/// The names of what is bound, and no value, as a list for people.
+pub(super) fn names(headers: &Headers, input: &Input<'_, '_>) -> String {
+    const MOST: usize = 50;
+    let name = |(role, name, value): (Role, &[u8], &[u8])| match role {
+        Role::Host => "host".to_owned(),
+        // With no `=`, what looks like a name is the cookie's value.
+        Role::Cookie if name == value => "a cookie with no name".to_owned(),
+        Role::Cookie => format!("cookie {}", name.escape_ascii()),
+        _ => name.escape_ascii().to_string(),
+    };
+    let mut names: Vec<_> = bound(headers, input).map(name).take(MOST).collect();
+    names.dedup();
+    if names.is_empty() { "none".to_owned() } else { names.join(", ") }
 }
 
-blind!(State<T>, Path<T>, Query<T>, Json<T>, Form<T>, Bytes, BytesMut, String, Body, Multipart);
-blind!(
-    RawForm,
-    RawPathParams,
-    RawQuery,
-    MatchedPath,
-    NestedPath,
-    OriginalUri,
-    Method,
-    Uri,
-    Version
-);
-
-#[diagnostic::do_not_recommend]
-impl<T: CallerBlind> CallerBlind for Option<T> {}
-
-#[diagnostic::do_not_recommend]
-impl<T: CallerBlind, E> CallerBlind for Result<T, E> {}
-
-macro_rules! blind_tuples {
-    () => {
-        #[diagnostic::do_not_recommend]
-        impl CallerBlind for () {}
-    };
-    ($first:ident $($rest:ident)*) => {
-        #[diagnostic::do_not_recommend]
-        impl<$first: CallerBlind, $($rest: CallerBlind),*> CallerBlind for ($first, $($rest),*) {}
-        blind_tuples!($($rest)*);
-    };
+fn bound<'h>(
+    headers: &'h Headers,
+    input: &'h Input<'_, '_>,
+) -> impl Iterator<Item = (Role, &'h [u8], &'h [u8])> {
+    let added = &input.idem.0.ignored;
+    let is_key = |name: &[u8]| matches!(&input.options.key, Key::Header(key) if name.eq_ignore_ascii_case(key.as_bytes()));
+    let hosts = headers.hosts().map(|host| (Role::Host, host, &b""[..]));
+    let credentials = (headers.with(Role::Credential))
+        .filter(move |(name, _)| !is_key(name) && !added.headers.contains(name))
+        .map(|(name, value)| (Role::Credential, name, value));
+    let cookies = (headers.with(Role::Cookie))
+        .filter(|(name, _)| !BUILT_IN.cookies.contains(name) && !added.cookies.contains(name))
+        .map(|(name, cookie)| (Role::Cookie, name, cookie));
+    hosts.chain(credentials).chain(cookies)
 }
-
-blind_tuples!(A B C D E F G H I J K L M N O P);

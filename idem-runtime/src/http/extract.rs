@@ -52,8 +52,8 @@ where
     type Rejection = Response;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
-        let mut head = head(&request, KEY);
         let (mut parts, body) = request.into_parts();
+        let mut head = head(&mut parts, KEY);
         // It may be the one that authenticates, so it runs before any of the body is read.
         let value =
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
@@ -83,13 +83,15 @@ where
     }
 }
 
-pub(super) fn head(request: &Request, key_length: usize) -> Box<Head> {
-    Handover::take_from(request.extensions());
+pub(super) fn head(request: &mut Parts, key_length: usize) -> Box<Head> {
+    Handover::take_from(&request.extensions);
     Head::new(request, key_length)
 }
 
 fn see(request: Request, buffers: bool, key_length: usize) -> (Request, Box<Head>) {
-    let head = head(&request, key_length);
+    let (mut parts, body) = request.into_parts();
+    let head = head(&mut parts, key_length);
+    let request = Request::from_parts(parts, body);
     (if buffers { request.with_limited_body() } else { request }, head)
 }
 

@@ -1,11 +1,12 @@
 //! What the targets in `fuzz/` check of the private parsers.
 
-use axum::http::Method;
 use bytes::Bytes;
 
-use super::{fingerprint, key, recording};
-use crate::engine::Record;
-use crate::{Id, json};
+use super::{content, key, recording};
+use crate::Id;
+use crate::engine::{Format, Record};
+use crate::identity::Hasher;
+use crate::json::{self, Equality};
 
 /// An accepted key means the same when quoted.
 pub fn key(input: &[u8]) {
@@ -27,13 +28,19 @@ pub fn record(input: &[u8]) {
 /// No body or media type makes a fingerprint panic, and canonical JSON means what its input did.
 pub fn fingerprint(input: &[u8]) {
     let body = Bytes::copy_from_slice(input);
-    let target = fingerprint::Target { method: &Method::POST, path: input, query: input };
     for media in
         [&b"application/x-www-form-urlencoded"[..], b"multipart/form-data; boundary=b", input]
     {
-        _ = fingerprint::request(&target, media, &body, 128);
+        _ = content::hash(&mut Hasher::default(), media, &body, 128, Format::Two);
     }
-    let canonical = json::canonical(input, 128);
+    let numeric = |input: &[u8]| {
+        let canonical = json::canonical(input, 128, Equality::NumericWithoutNulls);
+        canonical.ok().flatten().map(|canonical| canonical.bytes)
+    };
+    if let Some(once) = numeric(input) {
+        assert_eq!(numeric(&once), Some(once));
+    }
+    let canonical = json::canonical(input, 128, Equality::Written);
     if let Ok(value) = serde_json::from_slice::<serde_json::Value>(input) {
         let canonical =
             canonical.ok().flatten().map(|canonical| canonical.bytes).unwrap_or_default();

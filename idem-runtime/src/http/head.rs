@@ -1,88 +1,81 @@
 //! What identifies a request, kept while the request itself goes on to the handler.
 
 use std::fmt;
-use std::ops::Range;
 
-use axum::extract::{MatchedPath, OriginalUri, Request};
-use axum::http::Method;
+use axum::extract::{FromRequestParts, MatchedPath, NestedPath, OriginalUri, RawPathParams};
+use axum::http::{Method, Uri, request::Parts};
 use bytes::Bytes;
+use futures_util::FutureExt;
 
-use super::caller::{self, Credential};
-use super::fingerprint::{self, Target};
-use super::key;
-use crate::engine::Front;
-use crate::front::Source;
+use super::headers::{Headers, Role};
+use super::{caller, fingerprint, format1, key};
+use crate::engine::{Format, Front};
+use crate::front::{Input, Source};
 use crate::identity::{Digest, Value};
 use crate::{Error, Id, Idempotency, ambient};
 
 pub struct Head {
-    method: Method,
+    pub(super) method: Method,
     /// The method and the route's template, without the names of its parameters.
     pub(super) operation: String,
-    /// What the ranges index. A copy is cheaper than a share in each one's own buffer.
-    text: Vec<u8>,
-    /// As the client sent it, before `nest` stripped any prefix.
-    path: Range<usize>,
-    query: Range<usize>,
-    content_type: Option<Range<usize>>,
-    credentials: Vec<(Credential, Range<usize>)>,
-    /// The name and value of each header that may be the key.
-    keys: Vec<[Range<usize>; 2]>,
+    /// As the outermost router got it.
+    pub(super) sent: Uri,
+    /// As the handler gets it, after any rewrite, and without the prefix that `nest` stripped.
+    pub(super) routed: Uri,
+    /// Whether the route's template and `parameters` together give the whole path as routed.
+    pub(super) is_matched: bool,
+    pub(super) parameters: Option<RawPathParams>,
+    /// Where a service is nested, if it has no route to say so.
+    pub(super) mount: Option<NestedPath>,
+    pub(super) headers: Headers,
     pub(super) body: Bytes,
     pub(super) layered: Option<Idempotency>,
 }
 
 impl Head {
-    /// Keeps the headers that idem reads, and any whose name is as long as the key header's.
-    pub(super) fn new(request: &Request, key_length: usize) -> Box<Self> {
-        let mut text = Vec::with_capacity(256);
-        let mut keep = |bytes: &[u8]| {
-            text.extend_from_slice(bytes);
-            text.len() - bytes.len()..text.len()
-        };
-        let (mut content_type, mut credentials, mut keys) = (None, Vec::new(), Vec::new());
-        for (name, value) in request.headers() {
-            let (name, value) = (name.as_str(), value.as_bytes());
-            match name {
-                "content-type" => _ = content_type.get_or_insert_with(|| keep(value)),
-                "authorization" => credentials.push((Credential::Authorization, keep(value))),
-                "x-api-key" => credentials.push((Credential::ApiKey, keep(value))),
-                "cookie" => credentials.push((Credential::Cookie, keep(value))),
-                _ => {}
-            }
-            if name.len() == key_length {
-                keys.push([keep(name.as_bytes()), keep(value)]);
-            }
-        }
-        let (method, extensions) = (request.method(), request.extensions());
-        let uri = extensions.get().map_or(request.uri(), |OriginalUri(original)| original);
+    pub(super) fn new(request: &mut Parts, key_length: usize) -> Box<Self> {
+        let route = request.extensions.get().map(MatchedPath::as_str);
+        let operation = operation(operation_method(&request.method), route.unwrap_or_default());
+        let has_route = route.is_some();
+        let is_literal = route.is_some_and(|route| !route.contains('{'));
+        // This extractor only reads an extension, so it is ready at once.
+        let parameters = (!is_literal)
+            .then(|| RawPathParams::from_request_parts(request, &()).now_or_never()?.ok())
+            .flatten();
+        let extensions = &request.extensions;
+        let sent = extensions.get().map_or(&request.uri, |OriginalUri(original)| original);
         Box::new(Self {
-            method: method.clone(),
-            operation: operation(method, extensions.get().map_or("", MatchedPath::as_str)),
-            path: keep(uri.path().as_bytes()),
-            query: keep(uri.query().unwrap_or_default().as_bytes()),
-            text,
-            content_type,
-            credentials,
-            keys,
+            method: request.method.clone(),
+            operation,
+            sent: sent.clone(),
+            routed: request.uri.clone(),
+            is_matched: is_literal || (has_route && parameters.is_some()),
+            parameters,
+            mount: if has_route { None } else { extensions.get().cloned() },
+            headers: Headers::new(request, key_length),
             body: Bytes::new(),
             layered: extensions.get().cloned().inspect(ambient::layered),
         })
+    }
+
+    pub(super) fn operation_method(&self) -> &str {
+        operation_method(&self.method)
     }
 
     pub(super) fn has_standard_method(&self) -> bool {
         matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
             || self.method.is_safe()
     }
-
-    fn get(&self, range: &Range<usize>) -> &[u8] {
-        &self.text[range.clone()]
-    }
 }
 
-fn operation(method: &Method, route: &str) -> String {
+/// axum serves `HEAD` with the `GET` handler, so the two must share their keys.
+fn operation_method(method: &Method) -> &str {
+    if method == Method::HEAD { "GET" } else { method.as_str() }
+}
+
+fn operation(method: &str, route: &str) -> String {
     let mut operation = String::with_capacity(16 + route.len());
-    operation.push_str(method.as_str());
+    operation.push_str(method);
     operation.push(' ');
     let mut rest = route;
     while let Some(at) = rest.bytes().position(|byte| byte == b'{') {
@@ -103,19 +96,24 @@ impl Source for Head {
         Front::Handler
     }
 
-    fn header(&self, name: &str) -> Result<Value<'_>, Error> {
-        let is_key = |[kept, _]: &&[_; 2]| self.get(kept).eq_ignore_ascii_case(name.as_bytes());
-        key::read(self.keys.iter().filter(is_key).map(|[_, key]| self.get(key))).map(Value::string)
+    fn header(&self, name: &str) -> Result<Option<Value<'_>>, Error> {
+        let keys = self.headers.with(Role::PossibleKey);
+        let keys = keys.filter(|(kept, _)| kept.eq_ignore_ascii_case(name.as_bytes()));
+        Ok(key::read(keys.map(|(_, key)| key))?.map(Value::string))
     }
 
-    fn credentials(&self, id: Id) -> Digest {
-        caller::digest(id, self.credentials.iter().map(|(kind, value)| (*kind, self.get(value))))
+    fn credentials(&self, input: &Input<'_, '_>, format: Format, id: Id) -> Digest {
+        match format {
+            Format::One => format1::caller(self, id),
+            Format::Two => caller::digest(&self.headers, input, id),
+        }
     }
 
-    fn fingerprint(&self, json_depth: usize) -> Result<Digest, Error> {
-        let (method, path, query) = (&self.method, self.get(&self.path), self.get(&self.query));
-        let content_type = self.content_type.as_ref().map_or(&[][..], |range| self.get(range));
-        fingerprint::request(&Target { method, path, query }, content_type, &self.body, json_depth)
+    fn fingerprint(&self, input: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
+        match format {
+            Format::One => format1::fingerprint(self, input),
+            Format::Two => fingerprint::digest(self, input),
+        }
     }
 }
 

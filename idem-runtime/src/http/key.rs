@@ -4,29 +4,32 @@ use std::borrow::Cow;
 
 use crate::Error;
 
-/// The key in the key header's `values`, or an empty one if there is none.
-pub(crate) fn read<'h>(values: impl Iterator<Item = &'h [u8]>) -> Result<Cow<'h, str>, Error> {
+/// The key in the key header's `values`, if there is such a header.
+pub(crate) fn read<'h>(
+    values: impl Iterator<Item = &'h [u8]>,
+) -> Result<Option<Cow<'h, str>>, Error> {
     let mut keys = values.map(parse);
-    let first = keys.next().transpose()?.unwrap_or_default();
+    let first = keys.next().transpose()?;
     for key in keys {
-        if key? != first {
+        if Some(key?) != first {
             return Err(invalid("its header is repeated with different values; send one"));
         }
     }
     Ok(first)
 }
 
-/// Reads a bare key, or an RFC 9651 string.
+/// Reads a bare key, or an RFC 9651 string, whose parameters do not count.
 pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, str>, Error> {
     let text = str::from_utf8(value.trim_ascii())
         .ok()
         .filter(|text| text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')))
         .ok_or_else(|| invalid("use printable ASCII only"))?;
-    let key = match text.strip_prefix('"') {
-        Some(quoted) => unquote(quoted).map(Cow::Owned).ok_or_else(|| {
-            invalid("a quoted key ends at its closing quote, and escapes only `\\\"` and `\\\\`")
-        })?,
-        None => Cow::Borrowed(text),
+    let key = if text.starts_with('"') {
+        unquote(text).map(Cow::Owned).ok_or_else(|| {
+            invalid("a quoted key is one RFC 9651 string, which escapes only `\\\"` and `\\\\`")
+        })?
+    } else {
+        Cow::Borrowed(text)
     };
     if key.len() > 255 {
         return Err(invalid("use at most 255 characters"));
@@ -35,14 +38,8 @@ pub(crate) fn parse(value: &[u8]) -> Result<Cow<'_, str>, Error> {
 }
 
 fn unquote(quoted: &str) -> Option<String> {
-    let (mut key, mut chars) = (String::with_capacity(quoted.len()), quoted.chars());
-    loop {
-        match chars.next()? {
-            '"' => return chars.next().is_none().then_some(key),
-            '\\' => key.push(chars.next().filter(|escaped| matches!(escaped, '"' | '\\'))?),
-            other => key.push(other),
-        }
-    }
+    let item: sfv::Item = sfv::Parser::new(quoted).parse().ok()?;
+    Some(item.bare_item.as_string()?.as_str().to_owned())
 }
 
 fn invalid(reason: &'static str) -> Error {

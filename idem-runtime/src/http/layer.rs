@@ -41,7 +41,8 @@ impl Callers {
         Self(Arc::new(move |parts| Value::of(&scope(parts)).map(Scope::Value)))
     }
 
-    /// Each key is bound to the `Authorization`, `Cookie` and `X-API-Key` of its first request.
+    /// Each key is bound to the host, headers and cookies of its first request, but for those
+    /// that [change between attempts](Idempotency::ignore_header).
     pub fn credentials() -> Self {
         Self(Arc::new(|_| Ok(Scope::Credentials)))
     }
@@ -125,10 +126,10 @@ impl ProtectLayer {
     }
 
     async fn serve<S: Inner>(&self, mut inner: S, request: Request) -> Response {
-        let mut head = extract::head(&request, self.header.as_str().len());
+        let (mut parts, body) = request.into_parts();
+        let mut head = extract::head(&mut parts, self.header.as_str().len());
         // The layer's operations are apart from the attribute's.
         head.operation.insert_str(0, "layer ");
-        let (mut parts, body) = request.into_parts();
         let options = Options {
             scope: (self.callers.0)(&parts),
             fingerprint: Fingerprint::Request,
@@ -139,7 +140,7 @@ impl ProtectLayer {
         let handover = Handover::new(&parts.extensions);
         parts.extensions.insert(handover.clone());
         let mut request = Request::from_parts(parts, body);
-        if head.header(self.header.as_str()).is_ok_and(|key| key.is_blank()) {
+        if head.header(self.header.as_str()).is_ok_and(|key| key.is_none()) {
             if self.optional {
                 return inner.respond(request).await;
             }

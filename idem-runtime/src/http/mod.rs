@@ -1,16 +1,21 @@
 //! The axum front end: what [`#[idempotent]`](crate::idempotent) does around a handler's body.
 
+mod blind;
 mod body;
 mod caller;
+mod content;
 #[doc(hidden)]
 pub(crate) mod extract;
 mod fingerprint;
+mod format1;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[doc(hidden)]
 pub(crate) mod handler;
 #[doc(hidden)]
 mod head;
+mod headers;
+pub(crate) mod ignored;
 mod key;
 mod layer;
 pub(crate) mod problem;
@@ -24,7 +29,7 @@ use axum::Extension;
 use axum::http::HeaderName;
 use axum::middleware::AddExtension;
 
-pub use self::caller::CallerBlind;
+pub use self::blind::CallerBlind;
 pub use self::layer::{Callers, Protect, ProtectLayer};
 pub use self::problem::Problem;
 pub use self::recording::is_hop_by_hop;

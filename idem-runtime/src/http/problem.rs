@@ -12,17 +12,33 @@ pub(crate) type Render = Arc<dyn Fn(Problem) -> Response + Send + Sync>;
 
 /// A refusal. As a response it is RFC 9457 `application/problem+json`.
 #[derive(Clone, Debug)]
-pub struct Problem(Error);
+pub struct Problem {
+    error: Error,
+    /// For `caller_mismatch`, the names of the request's credentials.
+    bound: Option<String>,
+}
 
 impl Problem {
     /// What went wrong. Its `code` and its text are meant for the client.
     pub fn error(&self) -> &Error {
-        &self.0
+        &self.error
+    }
+
+    /// The error's text, and for `caller_mismatch` the names of what was compared.
+    pub fn detail(&self) -> String {
+        match &self.bound {
+            Some(names) => format!("{} This request's credentials are: {names}.", self.error),
+            None => self.error.to_string(),
+        }
+    }
+
+    pub(super) fn naming(self, bound: String) -> Self {
+        Self { bound: Some(bound), ..self }
     }
 
     /// The status that idem answers with.
     pub fn status(&self) -> StatusCode {
-        match self.0 {
+        match self.error {
             Error::KeyMissing { .. } | Error::KeyInvalid { .. } | Error::TooDeep { .. } => {
                 StatusCode::BAD_REQUEST
             }
@@ -42,15 +58,15 @@ impl Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        Self(error)
+        Self { error, bound: None }
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let retry_after = self.0.is_transient().then_some([(RETRY_AFTER, ONE_SECOND)]);
-        (retry_after, document(self.status(), self.0.code(), &self.0.to_string(), self.0.id()))
-            .into_response()
+        let retry_after = self.error.is_transient().then_some([(RETRY_AFTER, ONE_SECOND)]);
+        let document = document(self.status(), self.error.code(), &self.detail(), self.error.id());
+        (retry_after, document).into_response()
     }
 }
 
@@ -96,14 +112,13 @@ impl Idempotency {
     }
 }
 
-/// Logs and renders a refusal.
-pub(crate) fn refuse(idem: Option<&Idempotency>, error: Error) -> Response {
-    error.log();
+/// Renders a refusal, in the application's format if it has one.
+pub(super) fn render(idem: Option<&Idempotency>, problem: Problem) -> Response {
     let Some(render) = idem.and_then(|idem| idem.0.render.as_ref()) else {
-        return Problem(error).into_response();
+        return problem.into_response();
     };
-    let is_transient = error.is_transient();
-    let mut response = render(Problem(error));
+    let is_transient = problem.error.is_transient();
+    let mut response = render(problem);
     if is_transient {
         response.headers_mut().entry(RETRY_AFTER).or_insert(ONE_SECOND);
     }

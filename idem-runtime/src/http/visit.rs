@@ -8,15 +8,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::task::{Context, Poll};
 
+use axum::http::Method;
 use axum::response::Response;
 use futures_util::future::BoxFuture;
 use tracing::Span;
 
 use super::head::Head;
 use super::unit::Accept;
-use super::{problem, recording};
+use super::{Problem, caller, format1, problem, recording};
 use crate::engine::Vigil;
-use crate::front::{Admission, Ending, Grant, Options};
+use crate::front::{Admission, Ending, Grant, Input, Options};
 use crate::{Error, Idempotency, ambient, observe};
 
 /// How a body ended, before its response is recorded.
@@ -35,7 +36,7 @@ impl<'a> Visit<'a> {
         Self { head, options, accept, span }
     }
 
-    fn operation(&self) -> &str {
+    fn operation(&self) -> &'a str {
         self.options.name.unwrap_or(&self.head.operation)
     }
 
@@ -47,11 +48,25 @@ impl<'a> Visit<'a> {
             .map_or_else(|| ambient::get(), Ok)
     }
 
+    fn input(&self, idem: &'a Idempotency) -> Input<'a, 'a> {
+        Input { idem, operation: self.operation(), options: self.options, source: self.head }
+    }
+
     /// Lets the body run, or else answers in its place.
     pub(super) fn admit(&self) -> BoxFuture<'_, Result<Grant<'a>, Response>> {
         Box::pin(async {
             let idem = self.idem().map_err(|error| self.refuse(error))?;
-            match self.options.admit(idem, self.operation(), self.head, &self.span).await {
+            let mut input = self.input(idem);
+            let own_operation;
+            if self.head.method == Method::HEAD && self.options.name.is_none() {
+                own_operation = input.operation.replacen("GET", "HEAD", 1);
+                let apart = Input { operation: &own_operation, ..input };
+                let has_record = Box::pin(format1::has_record(&apart)).await;
+                if has_record.map_err(|error| self.refuse(error))? {
+                    input = apart;
+                }
+            }
+            match input.admit(&self.span).await {
                 Ok(Admission::Run(grant)) => Ok(grant),
                 Ok(Admission::Replay(id, payload)) => {
                     Err(self.answer("replayed", recording::replay(id, payload)))
@@ -117,7 +132,24 @@ impl<'a> Visit<'a> {
 
     fn refuse(&self, error: Error) -> Response {
         self.observe(error.code());
-        self.span.in_scope(|| problem::refuse(self.idem().ok(), error))
+        let idem = self.idem().ok();
+        let mut problem = Problem::from(error);
+        let _entered = self.span.enter();
+        match (problem.error(), idem) {
+            (Error::CallerMismatch(id), Some(idem)) => {
+                let bound = caller::names(&self.head.headers, &self.input(idem));
+                tracing::warn!(
+                    %id,
+                    bound,
+                    "a key came back with other credentials (caller_mismatch); if that was a retry, \
+                     name the caller with a `scope`, or ignore what changes between attempts with \
+                     `ignore_header` or `ignore_cookie`"
+                );
+                problem = problem.naming(bound);
+            }
+            (error, _) => error.log(),
+        }
+        problem::render(idem, problem)
     }
 
     fn observe(&self, outcome: &'static str) {

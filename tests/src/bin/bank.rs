@@ -1,8 +1,11 @@
 //! `bank DATABASE_URL PORT`: transfers in transactions, for tests to kill and cut off.
 
+use std::io::Write;
+
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header::RETRY_AFTER};
 use axum::{Router, routing::post};
+use idem_runtime::http::Callers;
 use idem_runtime::store::SqlStore;
 use idem_runtime::{Attempt, Idempotency, idempotent};
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe};
@@ -33,6 +36,29 @@ async fn transfer(
     Ok(receipt.to_string())
 }
 
+/// Appends `line` to `./ledger`, and waits for `./release`.
+async fn hold(line: &str) {
+    let mut ledger = std::fs::OpenOptions::new().create(true).append(true).open("ledger").unwrap();
+    ledger.write_all(format!("{line}\n").as_bytes()).unwrap();
+    while !std::path::Path::new("release").exists() {
+        tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+    }
+}
+
+/// The ledger stands for a provider, and gets the key that it would deduplicate on.
+#[idempotent(transaction = _tx)]
+async fn charge(_tx: &mut AnyConnection, attempt: Attempt) -> Result<(), Failure> {
+    hold(&attempt.derive_key("charge")).await;
+    Ok(())
+}
+
+#[idempotent(transaction = tx)]
+async fn book(tx: &mut AnyConnection) -> Result<(), Failure> {
+    sqlx::raw_sql("INSERT INTO booked VALUES (1)").execute(tx).await.map_err(try_again)?;
+    hold("booking").await;
+    Ok(())
+}
+
 /// Writes `value` under a fence. A value of 1 first waits for `./release`.
 #[idempotent(lock = "stock", lease = "1s", scope = global)]
 async fn fenced(
@@ -41,10 +67,7 @@ async fn fenced(
     attempt: Attempt,
 ) -> StatusCode {
     if value == 1 {
-        std::fs::write("ledger", attempt.key()).unwrap();
-        while !std::path::Path::new("release").exists() {
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-        }
+        hold(attempt.key()).await;
     }
     let fence = attempt.fence().unwrap();
     let sql = format!("UPDATE stock SET value = {value}, fence = {fence} WHERE fence < {fence}");
@@ -62,9 +85,13 @@ async fn main() {
     let store =
         idem_tests::eventually("the database", async || SqlStore::open(pool.clone()).await.ok())
             .await;
+    let idem = Idempotency::new(store);
     let app = Router::new()
+        .route("/layered", post(book))
+        .route_layer(idem.protect(Callers::credentials()))
+        .route("/charge", post(charge))
         .route("/transfer/{id}/{from}/{to}/{cents}", post(transfer))
         .route("/fenced/{value}", post(fenced));
-    let app = app.layer(Idempotency::new(store)).with_state(pool);
+    let app = app.layer(idem).with_state(pool);
     axum::serve(idem_tests::app::listen(port.parse().unwrap()), app).await.unwrap();
 }

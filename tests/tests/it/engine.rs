@@ -118,9 +118,13 @@ async fn an_unreadable_record_is_never_absent() {
     app.post("/pay", "k").await.ran(200);
     let Write { id, value: good, keep, .. } = store.last_write();
     let mut held = good.clone();
-    for bad in
-        [b"garbage".to_vec(), [&[2], &good[1..]].concat(), good[..20].to_vec(), good[..40].to_vec()]
-    {
+    for bad in [
+        b"garbage".to_vec(),
+        [&[3], &good[1..]].concat(),
+        [&[2, 2, 0x80], &good[3..]].concat(),
+        good[..20].to_vec(),
+        good[..40].to_vec(),
+    ] {
         assert_eq!(store.write(Write::replace(id, held, bad.clone(), keep)).await.unwrap(), None);
         app.post("/pay", "k").await.refused(500, "record_unreadable");
         held = bad.into();

@@ -358,9 +358,36 @@ async fn golden_vectors() {
         written(),
         (
             "2dd53f3f79307740beeb2c4283945f01".into(),
-            format!("0102{:032}e7610715b32c95a941631d0c6bb166e60337", 0)
+            format!("020200{:032}519e6c7aec8f9a3b056e946fb04ac0780337", 0)
         )
     );
+    let Write { id, value, keep, .. } = store.last_write();
+    let format_1 = hex::decode(format!("0102{:032}e7610715b32c95a941631d0c6bb166e60338", 0));
+    store.write(Write::replace(id, value, format_1.unwrap(), keep)).await.unwrap();
+    let replayed = idem.operation("ship").fingerprint(&ORDER).once(&1, async { 7 }).await;
+    assert_eq!(replayed.unwrap(), Outcome::Replayed(8));
+
     idem.lock(&("sku", 1)).run(async |_| ()).await.unwrap();
     assert_eq!(written().0, "3dea9426817b8268442a903e58b0c60f");
+}
+
+#[tokio::test]
+async fn a_deploy_may_add_an_optional_field_to_an_argument() {
+    #[derive(Serialize)]
+    struct Later<'a> {
+        coupon: Option<u8>,
+        id: u32,
+        note: &'a str,
+    }
+    let idem = Idempotency::memory();
+    let service = Service { idem: idem.clone(), ..service() };
+    let later = |coupon| Later { coupon, id: 1, note: "" };
+    assert_eq!(service.ship(&ORDER, (ORDER, 2)).await, Ok(1));
+    assert_eq!(service.ship(&ORDER, (later(None), 2.0)).await, Ok(1));
+    assert_eq!(service.ship(&ORDER, (later(Some(0)), 2)).await, set_aside("key_reused"));
+
+    let import = idem.operation("import");
+    let first = import.batch([ORDER], |_| 1, async |_| vec![Ok::<_, Failure>(1)]).await;
+    let again = import.batch([later(None)], |_| 1, async |_| vec![Ok::<_, Failure>(2)]).await;
+    assert_eq!([first, again], [[Ok(Outcome::Ran(1))], [Ok(Outcome::Replayed(1))]]);
 }

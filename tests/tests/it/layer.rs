@@ -11,13 +11,7 @@ use idem_runtime::http::{Callers, ProtectLayer};
 use idem_tests::app::{App, World};
 use tower::Service;
 
-use crate::{Counted, counted, pay, settle};
-
-async fn plain(world: Counted, body: String) -> String {
-    let run = world.effect().await;
-    assert_ne!(body, "panic", "this run is meant to panic");
-    format!("{run}{body}")
-}
+use crate::{Counted, counted, pay, plain, settle};
 
 async fn serve(layer: impl FnOnce(&Idempotency) -> ProtectLayer) -> (Idempotency, App) {
     let idem = Idempotency::memory();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use futures_util::{StreamExt, stream};
+use idem_runtime::admin::{Inspected, State};
 use idem_tests::client::{Client, persist};
 use idem_tests::node::{Ledger, Node};
 use idem_tests::relay::{Cut, Relay, contains};

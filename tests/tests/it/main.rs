@@ -1,5 +1,7 @@
 //! Tests of idem from outside. Those that start a server need the `servers` feature.
 
+mod asked;
+mod callers;
 mod contract;
 mod engine;
 mod formats;
@@ -40,6 +42,13 @@ macro_rules! counted {
 use counted;
 
 type Counted = State<World>;
+
+/// A handler without the attribute, whose side effect is counted.
+async fn plain(world: Counted, body: String) -> String {
+    let run = world.effect().await;
+    assert_ne!(body, "panic", "this run is meant to panic");
+    format!("{run}{body}")
+}
 
 /// A router with one route, `/pay`.
 fn pay(handler: axum::routing::MethodRouter<World>) -> axum::Router<World> {

@@ -1,8 +1,10 @@
 //! Canonical JSON: no white space, members in order of name, and one spelling of each string.
 //!
-//! Numbers keep their digits, which a parse into floats would round. Members of one name keep
+//! Numbers are never parsed into floats, which would round them. Members of one name keep
 //! their order. Tokens are not validated: two texts come out alike only if they hold the same
 //! tokens in the same structure, and that is all a fingerprint needs.
+
+mod number;
 
 use std::ops::Range;
 
@@ -11,6 +13,17 @@ use crate::Error;
 /// The deepest nesting that any setting allows. The scanner recurses once per level.
 pub(crate) const MAX_DEPTH: usize = 1024;
 
+/// Which texts count as equal, beyond their white space, member order and string escapes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Equality {
+    /// Numbers count as they are written. Ids depend on this, and so does all of format 1.
+    Written,
+    /// Numbers count by their exact decimal value.
+    Numeric,
+    /// As `Numeric`, and a null member equals an absent one.
+    NumericWithoutNulls,
+}
+
 pub(crate) struct Canonical {
     pub(crate) bytes: Vec<u8>,
     /// It holds a null, an empty string or an empty collection.
@@ -18,9 +31,14 @@ pub(crate) struct Canonical {
 }
 
 /// The canonical form of `input`, or `None` if it is not JSON.
-pub(crate) fn canonical(input: &[u8], max_depth: usize) -> Result<Option<Canonical>, Error> {
+pub(crate) fn canonical(
+    input: &[u8],
+    max_depth: usize,
+    equality: Equality,
+) -> Result<Option<Canonical>, Error> {
     let mut scanner = Scanner {
         input,
+        equality,
         copied: 0,
         out: Vec::with_capacity(input.len() + input.len().min(1024)),
         members: Vec::with_capacity(16),
@@ -54,6 +72,7 @@ struct Member {
 /// Each method takes a place in the input, and returns the place after what it has read.
 struct Scanner<'a> {
     input: &'a [u8],
+    equality: Equality,
     /// The input that has been read since here belongs at the end of `out`, and is not there yet.
     copied: usize,
     out: Vec<u8>,
@@ -84,6 +103,7 @@ impl Scanner<'_> {
 
     fn object(&mut self, at: usize, depth: usize) -> Result<usize, Stop> {
         let (start, first) = (self.position(at) + 1, self.members.len());
+        let mut has_dropped_member = false;
         let end = self.list(at, b'}', |scanner, at| {
             let (at, Some(b'"')) = scanner.skip(at) else { return Err(Stop::Malformed) };
             let start = scanner.position(at);
@@ -91,12 +111,21 @@ impl Scanner<'_> {
             let name = start..scanner.position(at);
             let (at, Some(b':')) = scanner.skip(at) else { return Err(Stop::Malformed) };
             let at = scanner.value(at + 1, depth)?;
-            scanner.members.push(Member { name, end: scanner.position(at), initials: 0 });
+            if scanner.equality == Equality::NumericWithoutNulls
+                && scanner.input[..at].ends_with(b"null")
+            {
+                has_dropped_member = true;
+            } else {
+                scanner.members.push(Member { name, end: scanner.position(at), initials: 0 });
+            }
             Ok(at)
         })?;
-        if self.members.len() > first + 1 {
+        if self.members.len() > first + 1 || has_dropped_member {
             self.flush(end);
-            sort(&mut self.members[first..], &mut self.out, start);
+            let members = &mut self.members[first..];
+            if sort(members, &self.out) || has_dropped_member {
+                rewrite_object(members, &mut self.out, start);
+            }
         }
         self.members.truncate(first);
         Ok(end)
@@ -158,10 +187,18 @@ impl Scanner<'_> {
         let part =
             |byte: &&u8| matches!(byte, b'0'..=b'9' | b'a'..=b'z' | b'E' | b'-' | b'+' | b'.');
         self.has_blank |= rest.starts_with(b"null");
-        match rest.iter().take_while(part).count() {
-            0 => Err(Stop::Malformed),
-            length => Ok(at + length),
+        let token = &rest[..rest.iter().take_while(part).count()];
+        if token.is_empty() {
+            return Err(Stop::Malformed);
         }
+        if self.equality != Equality::Written
+            && let Some(respelled) = number::respell(token)
+        {
+            self.flush(at);
+            self.copied = at + token.len();
+            self.out.extend_from_slice(respelled.as_bytes());
+        }
+        Ok(at + token.len())
     }
 
     /// Drops white space. Also returns the byte after it.
@@ -191,8 +228,8 @@ impl Scanner<'_> {
     }
 }
 
-/// Puts in order the members of the object that ends `out`, the first of which is at `start`.
-fn sort(members: &mut [Member], out: &mut Vec<u8>, start: usize) {
+/// Puts `members` in order of name, and returns whether any moved.
+fn sort(members: &mut [Member], out: &[u8]) -> bool {
     for member in &mut *members {
         member.initials = initials(&out[member.name.start + 1..], member.name.len() - 1);
     }
@@ -200,18 +237,24 @@ fn sort(members: &mut [Member], out: &mut Vec<u8>, start: usize) {
         a.initials.cmp(&b.initials).then_with(|| out[a.name.clone()].cmp(&out[b.name.clone()]))
     };
     if members.is_sorted_by(|a, b| order(a, b).is_le()) {
-        return;
+        return false;
     }
     members.sort_by(order);
+    true
+}
+
+/// Makes `members` the content of the object that ends `out`, whose first member is at `start`.
+fn rewrite_object(members: &[Member], out: &mut Vec<u8>, start: usize) {
     // Lay the members out again past the end, and then move them back.
     let end = out.len();
     for member in members {
+        if out.len() > end {
+            out.push(b',');
+        }
         out.extend_from_within(member.name.start..member.end);
-        out.push(b',');
     }
-    out.pop();
-    out.copy_within(end.., start);
-    out.truncate(end);
+    out.push(b'}');
+    out.drain(start..end);
 }
 
 /// The first eight of `length` bytes, as a number that sorts as they do.
@@ -252,7 +295,7 @@ mod tests {
     use super::*;
 
     fn text(input: &str) -> Option<String> {
-        let canonical = canonical(input.as_bytes(), 128).unwrap()?;
+        let canonical = canonical(input.as_bytes(), 128, Equality::Written).unwrap()?;
         Some(String::from_utf8(canonical.bytes).unwrap())
     }
 
@@ -319,6 +362,14 @@ mod tests {
     }
 
     #[test]
+    fn null_members_can_be_dropped_at_any_depth() {
+        let input =
+            br#"[null, {"z": {"a": null}, "n": null, "b": [{"c": 1.0, "d": null}], "a": "null"}]"#;
+        let dropped = canonical(input, 128, Equality::NumericWithoutNulls).unwrap().unwrap();
+        assert_eq!(dropped.bytes, br#"[null,{"a":"null","b":[{"c":1}],"z":{}}]"#);
+    }
+
+    #[test]
     fn other_text_has_no_form() {
         for input in
             ["", "[1 2]", "[1,]", "{1:2}", "\"a", "\"\\", "1 1", "\"\\ud800\"", "\u{feff}1"]
@@ -330,7 +381,11 @@ mod tests {
     #[test]
     fn depth_is_limited() {
         let nested = |depth| "{\"a\":".repeat(depth) + "1" + &"}".repeat(depth);
-        assert!(canonical(nested(MAX_DEPTH).as_bytes(), MAX_DEPTH).unwrap().is_some());
-        assert!(canonical(nested(MAX_DEPTH + 1).as_bytes(), MAX_DEPTH).is_err());
+        assert!(
+            canonical(nested(MAX_DEPTH).as_bytes(), MAX_DEPTH, Equality::Written)
+                .unwrap()
+                .is_some()
+        );
+        assert!(canonical(nested(MAX_DEPTH + 1).as_bytes(), MAX_DEPTH, Equality::Written).is_err());
     }
 }

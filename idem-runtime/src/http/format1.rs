@@ -1,0 +1,54 @@
+//! A request's digests by the rules of format 1. They decide whether a retry matches a record in
+//! that format, and keys are derived from them. Golden vectors pin them.
+
+use super::content;
+use super::fingerprint::hash_path;
+use super::head::Head;
+use super::headers::Role;
+use crate::engine::{Format, Record};
+use crate::front::{Fingerprint, Input};
+use crate::identity::{ANY, Digest, Hasher};
+use crate::json::Equality;
+use crate::{Error, Id};
+
+/// Format 1 binds `Authorization`, `X-API-Key` and every cookie, and nothing else.
+pub(super) fn caller(head: &Head, id: Id) -> Digest {
+    let headers = head.headers.with(Role::Credential).filter_map(|(name, value)| match name {
+        b"authorization" => Some((0, value)),
+        b"x-api-key" => Some((1, value)),
+        _ => None,
+    });
+    let cookies = head.headers.with(Role::Cookie).map(|(_, cookie)| (2, cookie));
+    let mut credentials = headers.chain(cookies).peekable();
+    if credentials.peek().is_none() {
+        return ANY;
+    }
+    let mut hasher = Hasher::default();
+    hasher.field(id.as_bytes());
+    for (kind, value) in credentials {
+        hasher.count(kind).field(value);
+    }
+    hasher.finish()
+}
+
+pub(super) fn fingerprint(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error> {
+    if !matches!(input.options.fingerprint, Fingerprint::Request) {
+        return input.options.fingerprint.digest(Format::One, Equality::Written);
+    }
+    let mut hasher = Hasher::default();
+    hasher.field(head.method.as_str());
+    hash_path(&mut hasher, head.sent.path());
+    content::hash_fields(&mut hasher, head.sent.query().unwrap_or_default().as_bytes());
+    let json_depth = input.idem.0.engine.limits.json_depth;
+    content::hash(&mut hasher, head.headers.content_type(), &head.body, json_depth, Format::One)?;
+    Ok(hasher.finish())
+}
+
+/// Whether the call's key is in use. Format 1 kept `HEAD` apart from `GET`, so a `HEAD` request must
+/// look under its own operation first.
+pub(super) async fn has_record(input: &Input<'_, '_>) -> Result<bool, Error> {
+    let (_, Some(call)) = input.identify()? else { return Ok(false) };
+    let entry = input.idem.0.engine.read(call.id).await?;
+    Ok(entry
+        .is_some_and(|entry| !matches!(Record::decode(&entry.value), Some(Record::Freed { .. }))))
+}
