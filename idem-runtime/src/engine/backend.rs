@@ -6,8 +6,9 @@ use bytes::Bytes;
 use futures_util::TryFutureExt;
 use futures_util::future::poll_immediate;
 
+use super::gate::Sighting;
 use super::{Engine, Lent};
-use crate::store::transaction::{Began, Reply, Transactions};
+use crate::store::transaction::{Began, Reply, Transaction, Transactions};
 use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::{Error, Id, observe};
 
@@ -68,19 +69,24 @@ impl Engine {
         self.limited("read", self.store.read(id)).await
     }
 
-    /// Opens a transaction on a connection of type `connection`, and writes `claim` in it.
+    /// Opens a transaction on a connection of type `connection`, and writes `claim` in it. Or else
+    /// returns what is in its way.
     pub(super) async fn begin_transaction(
         &self,
         connection: TypeId,
         claim: Write,
-    ) -> Result<Began, Error> {
+    ) -> Result<Result<Box<dyn Transaction>, Sighting>, Error> {
         let store = self.store.transactions().filter(|store| store.connection() == connection).ok_or_else(|| {
             Error::misconfigured(
                 "`transaction` needs a SQL store on the kind of database that its parameter names; \
                  install or layer one, or name it with `store`",
             )
         })?;
-        Ok(self.limited("begin", store.begin(claim)).await?)
+        Ok(match self.limited("begin", store.begin(claim)).await? {
+            Began::Claimed(transaction) => Ok(transaction),
+            Began::Held(record) => Err(Sighting::of(record)),
+            Began::Busy => Err(Sighting::Uncommitted),
+        })
     }
 
     pub(super) async fn commit(&self, transaction: &Lent, result: Write) -> Result<(), Error> {

@@ -5,6 +5,7 @@
 //! keeps the key's seat, and writes until the store has it. A claim in a transaction owes nothing,
 //! since dropping it rolls it back.
 
+use std::any::TypeId;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use super::gate::{Counted, Seat, Sighting};
 use super::record::{Binding, Owner, Record, Request, Seed};
 use super::settlement::Settlement;
 use super::{Call, Engine, Front, Policy, lock};
-use crate::store::transaction::{Began, Transaction};
+use crate::store::transaction::Transaction;
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
 
@@ -32,7 +33,7 @@ pub(super) struct Vacancy {
     pub(super) crashed: bool,
     /// What a token had left. Freeing it again gives it no more.
     pub(super) lifetime: Option<Duration>,
-    /// Set if an earlier attempt may have derived a key. The key then stays bound to its request.
+    /// Set once an attempt may have derived a key. The key then stays bound to its request.
     pub(super) seed: Option<Seed>,
 }
 
@@ -119,20 +120,21 @@ impl<'e> Claim<'e> {
             operation: call.operation,
         }
         .encode();
-        let claim = Write {
-            over: self.vacancy.over.clone(),
-            claim: true,
-            ..self.write(self.record.clone(), lease + ttl)
-        };
+        if let Some(connection) = call.transaction
+            && self.seed != self.vacancy.seed
+            && let Some(found) = Box::pin(self.commit_binding(connection)).await?
+        {
+            return Ok(Some(found));
+        }
+        let claim = self.write_over_vacancy(self.record.clone(), lease + ttl);
 
         let found = if let Some(connection) = call.transaction {
             match Box::pin(self.engine.begin_transaction(connection, claim)).await? {
-                Began::Claimed(transaction) => {
+                Ok(transaction) => {
                     self.transaction = Some(Arc::new(transaction.into()));
                     None
                 }
-                Began::Held(record) => Some(Sighting::of(record)),
-                Began::Busy => Some(Sighting::Uncommitted),
+                Err(found) => Some(found),
             }
         } else {
             self.debt = Debt::Withdrawal;
@@ -146,6 +148,22 @@ impl<'e> Claim<'e> {
             self.seat.publish(Sighting::of(self.record.clone()));
         }
         Ok(found)
+    }
+
+    /// Binds the key before a body that can derive keys starts, since its claim may be rolled back.
+    /// Returns what is in the way, if anything.
+    ///
+    /// A plain write would wait for any open transaction that has the row, so this is one too.
+    async fn commit_binding(&mut self, connection: TypeId) -> Result<Option<Sighting>, Error> {
+        let (bound, keep) = self.freed(self.vacancy.attempts, self.seed);
+        let write = self.write_over_vacancy(bound.clone(), keep);
+        match self.engine.begin_transaction(connection, write).await? {
+            Ok(mut transaction) => self.engine.limited("commit", transaction.commit()).await?,
+            Err(found) => return Ok(Some(found)),
+        }
+        self.vacancy.over = Some(bound);
+        self.bind();
+        Ok(None)
     }
 
     /// Gives up on a key that holds another record.
@@ -202,6 +220,11 @@ impl<'e> Claim<'e> {
         let committed = Box::pin(commit).await;
         self.seat.leave(|| committed.is_ok().then(|| Ok(Sighting::of(result))));
         committed
+    }
+
+    /// Keeps the key for this request if it is freed, because the body has derived a key from it.
+    pub(crate) fn bind(&mut self) {
+        self.vacancy.seed = self.seed;
     }
 
     /// Frees the key for another attempt.
@@ -262,27 +285,33 @@ impl<'e> Claim<'e> {
     }
 
     fn settlement(&self) -> Option<Settlement> {
-        let Policy { lease, ttl, .. } = self.policy;
-        let Vacancy { over, attempts, crashed, lifetime, seed } = &self.vacancy;
-        let freed = |attempts| {
-            let binding = seed.map(|seed| Binding { request: self.request, seed });
-            let record = Record::Freed { owner: self.owner, attempts, binding };
-            (record.encode(), lifetime.unwrap_or(lease + ttl))
-        };
+        let ttl = self.policy.ttl;
+        let Vacancy { over, attempts, crashed, seed, .. } = &self.vacancy;
         // A claim that is kept for no more than its `ttl` has lapsed.
         let (value, keep) = match (&self.debt, over) {
             _ if self.transaction.is_some() => return None,
             (Debt::Nothing, _) => return None,
             (Debt::Result(record), _) => (record.clone(), ttl),
             (Debt::Crash, _) => (self.record.clone(), ttl),
-            (Debt::Release, _) => freed(self.attempt()),
+            (Debt::Release, _) => self.freed(self.attempt(), *seed),
             (Debt::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
                 Some(Record::Claim { ttl, .. }) => (lapsed.clone(), ttl),
                 _ => return None,
             },
-            (Debt::Withdrawal, _) => freed(*attempts),
+            (Debt::Withdrawal, _) => self.freed(*attempts, *seed),
         };
         Some(Settlement { write: self.write(value, keep), earlier: over.clone() })
+    }
+
+    /// The record of a freed key, which is bound if it has a seed, and how long to keep it.
+    fn freed(&self, attempts: u64, seed: Option<Seed>) -> (Bytes, Duration) {
+        let binding = seed.map(|seed| Binding { request: self.request, seed });
+        let record = Record::Freed { owner: self.owner, attempts, binding };
+        (record.encode(), self.vacancy.lifetime.unwrap_or(self.policy.lease + self.policy.ttl))
+    }
+
+    fn write_over_vacancy(&self, value: Bytes, keep: Duration) -> Write {
+        Write { over: self.vacancy.over.clone(), claim: true, ..self.write(value, keep) }
     }
 
     /// A write that replaces this claim.

@@ -113,3 +113,26 @@ async fn a_lock_holder_frozen_past_its_lease_is_fenced_out() {
     first.await.unwrap().ran(412);
     assert_eq!(database.count("stock WHERE value = 2").await, 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_transaction_killed_after_its_charge_keeps_its_derived_key() {
+    for database in
+        [Database::sqlite().await, Database::postgres().await, Database::mariadb().await]
+    {
+        let ledger = Ledger::default();
+        let [mut a, b] = banks(&database.url, &ledger).await;
+        let charge = |node: &Node, total| node.post("/charge", "k").json(total);
+        tokio::spawn(charge(&a, "1.50").attempt());
+        until("the charge", async || !ledger.keys().is_empty()).await;
+        a.process.kill();
+        ledger.release();
+
+        persist(|| charge(&b, "2")).await.refused(422, "key_reused");
+        persist(|| charge(&b, "1.50").header("authorization", "new"))
+            .await
+            .refused(422, "caller_mismatch");
+        persist(|| charge(&b, "1.5")).await.ran(200);
+        let charges = ledger.keys();
+        assert_eq!(charges, vec![charges[0].clone(); 2]);
+    }
+}
