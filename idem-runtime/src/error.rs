@@ -6,6 +6,8 @@ use crate::Id;
 use crate::store::StoreError;
 
 /// Why a call got no result. Its text is safe to show to the caller, and says what to do.
+///
+/// A step or a nested call can be refused after its caller has had effects, so no text denies them.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -64,7 +66,7 @@ pub enum Error {
     RecordUnreadable(Id),
     /// The store is down, slow or full. This call has not run the body, or has rolled it back.
     #[error(
-        "The idempotency store is unavailable, so this request had no effect. Retry later with \
+        "The idempotency store is unavailable, so the work could not go on. Retry later with \
          the same key."
     )]
     StoreUnavailable(#[source] StoreError),
@@ -75,12 +77,12 @@ pub enum Error {
     TokenInvalid,
     /// Another body held the `lock` for longer than `wait`. The key is still free.
     #[error(
-        "Another request is working on the same resource, so this one was not run. Retry later with the same key."
+        "Another request is working on the same resource, so the work could not go on. Retry later with the same key."
     )]
     Locked,
     /// The body panicked or passed its time limit, and its transaction was rolled back.
     #[error(
-        "This request failed, and all its changes were undone. It is safe to retry with the same key."
+        "The work failed, and its transaction was rolled back. It is safe to retry with the same key."
     )]
     RolledBack,
     /// The commit got no answer. The record commits with the body's writes, so a retry is safe.
@@ -94,9 +96,16 @@ pub enum Error {
         /// The deepest nesting allowed.
         limit: usize,
     },
+    /// One attempt ran two steps under one name, so the second would have got the first's result.
+    /// Its code is `misconfigured`.
+    #[error(
+        "Two steps of this operation have the same name, so the second was not run. Its author \
+         must give each step its own name, as in `format!(\"payout {{seller}}\")`."
+    )]
+    StepNameReused,
     /// The application is set up wrongly. The cause says how; the body has not run.
     #[error(
-        "This service's retry protection is set up wrongly, so the request was not run. Its \
+        "This service's retry protection is set up wrongly, so the work could not go on. Its \
          operator will find the cause in the log."
     )]
     Misconfigured(#[source] Arc<dyn std::error::Error + Send + Sync>),
@@ -120,7 +129,7 @@ impl Error {
             Self::RolledBack => "rolled_back",
             Self::CommitUnknown(_) => "commit_unknown",
             Self::TooDeep { .. } => "too_deep",
-            Self::Misconfigured(_) => "misconfigured",
+            Self::Misconfigured(_) | Self::StepNameReused => "misconfigured",
         }
     }
 
@@ -152,19 +161,6 @@ impl Error {
 
     pub(crate) fn misconfigured(cause: impl Into<BoxError>) -> Self {
         Self::Misconfigured(cause.into().into())
-    }
-
-    /// Logs the refusals that need an operator, with the cause that callers are not shown.
-    pub(crate) fn log(&self) {
-        match self {
-            Self::StoreUnavailable(cause) | Self::CommitUnknown(cause) => {
-                tracing::warn!(%cause, "the store is unavailable")
-            }
-            Self::Misconfigured(cause) => tracing::error!(%cause, "idem is set up wrongly"),
-            Self::OutcomeUnknown(id) => tracing::warn!(%id, "a key's outcome is unknown"),
-            Self::RecordUnreadable(id) => tracing::error!(%id, "a record cannot be read"),
-            _ => {}
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::borrow::Cow;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -95,6 +96,7 @@ pub struct Grant<'a> {
     pub(crate) key: Value<'a>,
     pub(crate) policy: Policy,
     pub(crate) fence: Option<u64>,
+    attempt: OnceLock<Attempt>,
 }
 
 impl Options {
@@ -130,7 +132,14 @@ impl<'a> Input<'a, '_> {
         let lock = options.lock.as_ref().map(|resource| resource.as_ref().map(Id::of_lock));
         let lock = lock.transpose().map_err(Error::clone)?;
         let (key, call) = self.identify()?;
-        let mut grant = Grant { idem, claim: None, key, policy: options.policy, fence: None };
+        let mut grant = Grant {
+            idem,
+            claim: None,
+            key,
+            policy: options.policy,
+            fence: None,
+            attempt: OnceLock::new(),
+        };
         let Some(call) = call else { return Ok(Admission::Run(grant)) };
 
         observe::identify(span, call.id);
@@ -225,7 +234,7 @@ impl Key {
 
 impl Grant<'_> {
     pub fn attempt(&self) -> Attempt {
-        Attempt::new(self)
+        self.attempt.get_or_init(|| Attempt::new(self)).clone()
     }
 
     /// Whether the attempt before this one ended without a result.
@@ -258,6 +267,9 @@ impl Grant<'_> {
                 _ => Err(Error::OutcomeUnknown(Id::from_bytes(ANY))),
             };
         };
+        if self.attempt.get().is_some_and(Attempt::has_derived_key) {
+            claim.bind();
+        }
         ending.conclude(claim).await
     }
 

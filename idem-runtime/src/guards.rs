@@ -10,7 +10,7 @@ use crate::engine::{Policy, Vigil};
 use crate::front::Evaluated;
 use crate::identity::{Scope, Value};
 use crate::limits::positive;
-use crate::{Error, Id, Idempotency};
+use crate::{Error, Id, Idempotency, observe};
 
 impl Idempotency {
     /// Issues a token that `caller` can use once within `lifetime`, as `key = token(…)`.
@@ -25,16 +25,21 @@ impl Idempotency {
         caller: &(impl Serialize + ?Sized),
         lifetime: Duration,
     ) -> Result<String, Error> {
-        let (caller, token) = (Value::of(caller)?, Value::random());
+        self.issue(Value::of(caller), lifetime)
+            .await
+            .inspect_err(|error| refuse("idem token", error))
+    }
+
+    async fn issue(&self, caller: Evaluated, lifetime: Duration) -> Result<String, Error> {
+        let caller = caller?;
         if caller.is_blank() {
             return Err(Error::misconfigured(
                 "a token is for one caller, and this one is null or empty",
             ));
         }
-        self.0
-            .engine
-            .issue(Id::of_token(&Scope::Value(caller), &token), positive(lifetime))
-            .await?;
+        let token = Value::random();
+        let id = Id::of_token(&Scope::Value(caller), &token);
+        self.0.engine.issue(id, positive(lifetime)).await?;
         Ok(token.into_text())
     }
 
@@ -78,6 +83,10 @@ impl Lock {
     /// [`Error::Locked`] if the wait ran out, or the store is unavailable; `body` has not run.
     /// [`Error::OutcomeUnknown`] if it passed [its time limit](crate::Limits::run_time).
     pub async fn run<F: Future>(&self, body: impl FnOnce(u64) -> F) -> Result<F::Output, Error> {
+        self.hold(body).await.inspect_err(|error| refuse("idem lock", error))
+    }
+
+    async fn hold<F: Future>(&self, body: impl FnOnce(u64) -> F) -> Result<F::Output, Error> {
         let id = Id::of_lock(self.resource.as_ref().map_err(Error::clone)?);
         let mut lock = self.idem.0.engine.lock(id, self.policy).await?;
         let fence = lock.attempt();
@@ -86,6 +95,10 @@ impl Lock {
         lock.free().await;
         output.ok_or(Error::OutcomeUnknown(id))
     }
+}
+
+fn refuse(operation: &str, error: &Error) {
+    observe::refusal(&tracing::Span::none(), operation, error);
 }
 
 /// What came of an update that names the version it expects.

@@ -5,7 +5,7 @@
 use tracing::Span;
 use tracing::field::{Empty, display};
 
-use crate::Id;
+use crate::{Error, Id};
 
 pub(crate) fn span(operation: &str) -> Span {
     tracing::info_span!("idempotent", operation, id = Empty, outcome = Empty)
@@ -23,13 +23,36 @@ pub(crate) fn within<T>(span: &Span, code: impl FnOnce() -> T) -> T {
     code()
 }
 
-/// Notes how a call ended: `ran`, `replayed`, `unprotected`, or the code of its refusal.
+/// Notes how a call ended: `ran`, `replayed`, `accepted`, `unprotected`, or a refusal's code.
 pub(crate) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
     if !span.is_disabled() {
         span.record("outcome", outcome);
     }
     #[cfg(feature = "metrics")]
     metrics::counter!("idem_calls_total", "operation" => operation.to_owned(), "outcome" => outcome).increment(1);
+}
+
+/// Counts and logs a refusal, with the cause that callers are not shown.
+pub(crate) fn refusal(span: &Span, operation: &str, error: &Error) {
+    let code = error.code();
+    outcome(span, operation, code);
+    let _entered = span.enter();
+    let id = error.id().map(display);
+    match error {
+        Error::Misconfigured(cause) => {
+            tracing::error!(operation, code, %cause, "idem is set up wrongly");
+        }
+        Error::StepNameReused | Error::RecordUnreadable(_) => {
+            tracing::error!(operation, code, id, "{error}");
+        }
+        Error::StoreUnavailable(cause) | Error::CommitUnknown(cause) => {
+            tracing::warn!(operation, code, %cause, "the store is unavailable");
+        }
+        Error::OutcomeUnknown(_) | Error::RolledBack => {
+            tracing::warn!(operation, code, id, "a body was interrupted");
+        }
+        _ => tracing::info!(operation, code, id, "a call was refused"),
+    }
 }
 
 pub(crate) fn adjust(gauge: &'static str, by: f64) {

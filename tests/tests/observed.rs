@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use axum::{Router, extract::State, routing::any};
-use idem_runtime::idempotent;
 use idem_runtime::store::MemoryStore;
+use idem_runtime::{Error, idempotent};
 use idem_tests::app::{App, World};
 use idem_tests::hooked::Hooked;
 use idem_tests::until;
@@ -62,7 +62,18 @@ async fn a_call_can_be_followed_and_counted_without_its_secrets() {
     shows("idem_unsaved 1").await;
     store.heal();
     app.keyless("/pay/1").method("HUNTER2".parse().unwrap()).await.refused(400, "key_missing");
+    let import = idem.operation("import");
+    import
+        .batch([("hunter2", 1), ("hunter2", 2)], |item| item.0, async |_| vec![Ok::<_, Error>(())])
+        .await;
+    import.once("", async {}).await.unwrap_err();
+    let lock = idem.lock("hunter2").wait(std::time::Duration::ZERO);
+    lock.run(async |_| lock.run(async |_| ()).await).await.unwrap().unwrap_err();
+    send().header("api-key", "hunter2").await.refused(422, "caller_mismatch");
     for line in [
+        "\"import\",outcome=\"key_reused\"} 1",
+        "\"import\",outcome=\"key_missing\"} 1",
+        "\"idem lock\",outcome=\"locked\"} 1",
         "idem_unsaved 0",
         "idem_running 0",
         "/pay/{}\",outcome=\"ran\"} 1",
@@ -81,6 +92,14 @@ async fn a_call_can_be_followed_and_counted_without_its_secrets() {
             && has_line(&["outcome=\"replayed\""]),
         "{log}"
     );
+    for parts in [
+        &["import", "code=\"key_reused\"", "id="][..],
+        &["import", "code=\"key_missing\""],
+        &["code=\"locked\""],
+        &["api-key, authorization", "`scope`", "`ignore_header`"],
+    ] {
+        assert!(has_line(parts), "{parts:?} in {log}");
+    }
     assert!(
         ["idem_store_errors_total", "idem_store_seconds", "idem_memory_bytes"]
             .iter()

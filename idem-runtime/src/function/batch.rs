@@ -109,13 +109,12 @@ impl Operation {
                 (_, None) => ran.next().map(|ran| ran.map(Outcome::Ran)),
             },
         );
-        let observed = outcomes.inspect(|outcome| {
-            let name = |outcome: &_| if let Outcome::Ran(_) = outcome { "ran" } else { "replayed" };
-            observe::outcome(
-                &tracing::Span::none(),
-                &self.name,
-                outcome.as_ref().map_or_else(Error::code, name),
-            );
+        // The items share one span, so no one outcome is recorded in it.
+        let no_span = tracing::Span::none();
+        let observed = outcomes.inspect(|outcome| match outcome {
+            Ok(Outcome::Ran(_)) => observe::outcome(&no_span, &self.name, "ran"),
+            Ok(Outcome::Replayed(_)) => observe::outcome(&no_span, &self.name, "replayed"),
+            Err(error) => observe::refusal(&no_span, &self.name, error),
         });
         observed.map(|outcome| outcome?.transpose()).collect()
     }

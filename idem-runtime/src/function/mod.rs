@@ -38,11 +38,13 @@ pub async fn call<R, T, E, Body: Future<Output = Option<R>>>(
     let Returns { results, open, close, refused } = returns;
     let operation = options.name.map_or_else(|| name::of_function(site), Into::into);
     let body = |grant: &Grant<'_>| body(grant).map(move |ran| ran.map(open));
-    let outcome =
-        match options.store.as_ref().map_or_else(|| ambient::get(), Ok).inspect_err(Error::log) {
-            Ok(idem) => run(idem, &operation, options, &(), results, body).await,
-            Err(error) => Err(error),
-        };
+    let outcome = match options.store.as_ref().map_or_else(|| ambient::get(), Ok) {
+        Ok(idem) => run(idem, &operation, options, &(), results, body).await,
+        Err(error) => {
+            observe::refusal(&tracing::Span::none(), &operation, &error);
+            Err(error)
+        }
+    };
     close(outcome.map_or_else(|error| Err(refused(error)), Outcome::into_inner))
 }
 
@@ -77,8 +79,11 @@ pub(crate) async fn run<T, E, Body: Future<Output = Option<Result<T, E>>>>(
             (grant.outcome(), grant.conclude(ending).await.map(Outcome::Ran))
         }
     };
-    observe::outcome(&span, operation, outcome.as_ref().map_or_else(Error::code, |_| name));
-    outcome.inspect_err(|error| span.in_scope(|| error.log()))
+    match &outcome {
+        Ok(_) => observe::outcome(&span, operation, name),
+        Err(error) => observe::refusal(&span, operation, error),
+    }
+    outcome
 }
 
 pub(crate) struct Encoded([u8; 1], Vec<u8>);

@@ -50,6 +50,7 @@ impl Problem {
             Error::OutcomeUnknown(_)
             | Error::RecordUnreadable(_)
             | Error::Misconfigured(_)
+            | Error::StepNameReused
             | Error::RolledBack => StatusCode::INTERNAL_SERVER_ERROR,
             Error::StoreUnavailable(_) | Error::CommitUnknown(_) => StatusCode::SERVICE_UNAVAILABLE,
         }

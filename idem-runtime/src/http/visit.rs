@@ -126,36 +126,33 @@ impl<'a> Visit<'a> {
     }
 
     fn answer(&self, outcome: &'static str, response: Result<Response, Error>) -> Response {
-        let response = response.inspect(|_| self.observe(outcome));
+        let response = response.inspect(|_| observe::outcome(&self.span, self.label(), outcome));
         response.unwrap_or_else(|error| self.refuse(error))
     }
 
     fn refuse(&self, error: Error) -> Response {
-        self.observe(error.code());
+        observe::refusal(&self.span, self.label(), &error);
         let idem = self.idem().ok();
         let mut problem = Problem::from(error);
-        let _entered = self.span.enter();
-        match (problem.error(), idem) {
-            (Error::CallerMismatch(id), Some(idem)) => {
-                let bound = caller::names(&self.head.headers, &self.input(idem));
-                tracing::warn!(
-                    %id,
-                    bound,
-                    "a key came back with other credentials (caller_mismatch); if that was a retry, \
-                     name the caller with a `scope`, or ignore what changes between attempts with \
-                     `ignore_header` or `ignore_cookie`"
-                );
-                problem = problem.naming(bound);
-            }
-            (error, _) => error.log(),
+        if let (Error::CallerMismatch(id), Some(idem)) = (problem.error(), idem) {
+            let bound = caller::names(&self.head.headers, &self.input(idem));
+            tracing::warn!(
+                parent: &self.span,
+                %id,
+                bound,
+                "a key came back with other credentials; if that was a retry, name the caller with \
+                 a `scope`, or ignore what changes between attempts with `ignore_header` or \
+                 `ignore_cookie`"
+            );
+            problem = problem.naming(bound);
         }
         problem::render(idem, problem)
     }
 
-    fn observe(&self, outcome: &'static str) {
-        // A client can make up methods, and must not make up labels.
+    /// The operation, for metrics. A client can make up methods, and must not make up labels.
+    fn label(&self) -> &str {
         let is_known = self.options.name.is_some() || self.head.has_standard_method();
-        observe::outcome(&self.span, if is_known { self.operation() } else { "other" }, outcome);
+        if is_known { self.operation() } else { "other" }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tests of idem from outside. Those that start a server need the `servers` feature.
 
 mod asked;
+mod attempts;
 mod callers;
 mod contract;
 mod engine;
