@@ -51,13 +51,18 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     let options_value = options.evaluate(function, defaults);
 
     let (output, is_boxed) = (inferred(function.output()), function.is_under_async_trait());
-    let only_if = match &options.on_error {
+    let probe = local("probe");
+    let probed = |method| quote!(|#probe| { use #private::Fallback as _; #probe.#method() });
+    let on_error = match &options.on_error {
         None | Some(OnError::Retry) => None,
-        Some(OnError::Replay) => Some(quote_spanned!(inside(&output)=> .only_if(|_| false))),
+        Some(OnError::Replay) => Some(quote_spanned!(inside(&output)=> .replay())),
         Some(OnError::RetryIf(predicate)) => {
-            Some(quote_spanned!(inside(&output)=> .only_if(#predicate)))
+            let codec = probed(quote!(codec));
+            Some(quote_spanned!(inside(&output)=> .only_if(#predicate, #codec)))
         }
     };
+    let equality = probed(quote!(equality));
+    let returns = quote!(#private::retry::<#output>() #on_error .compared(#equality, #equality));
     // `async_trait` has already made the body a boxed future.
     let block = if is_boxed { quote!((#body)) } else { options.block(function) };
     let (run, done) = (quote!(#private::Some(#block.await)), quote!(#private::Some(#result)));
@@ -66,7 +71,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         #fingerprinted
         #bindings
         let #evaluated = #options_value;
-        #private::call(&#evaluated, #private::type_name_of_val(&|| ()), #private::retry::<#output>() #only_if, #closure).await
+        #private::call(&#evaluated, #private::type_name_of_val(&|| ()), #returns, #closure).await
     };
     if is_boxed {
         statements = quote!(#private::Box::pin(async move { #statements }));

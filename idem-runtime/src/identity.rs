@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
 
 use crate::json::{self, Equality};
-use crate::{Error, lossy};
+use crate::{Error, shape};
 
 /// The first 128 bits of a SHA-256 hash.
 pub(crate) type Digest = [u8; 16];
@@ -138,7 +138,7 @@ pub struct Json(pub(crate) Vec<u8>);
 impl Json {
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
         let mut written = Vec::with_capacity(64);
-        lossy::write_identity(&mut written, value).map_err(Error::misconfigured)?;
+        shape::write_identity(&mut written, value).map_err(Error::misconfigured)?;
         Ok(Self(written))
     }
 

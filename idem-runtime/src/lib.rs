@@ -36,10 +36,10 @@ mod idempotency;
 mod identity;
 mod json;
 mod limits;
-mod lossy;
 mod observe;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub mod openapi;
+mod shape;
 #[cfg(feature = "sql")]
 pub mod sql;
 pub mod store;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::identity::Json;
-use crate::{Error, lossy};
+use crate::{Error, shape};
 
 /// A function's arguments, as one JSON array.
 #[derive(Debug)]
@@ -21,7 +21,7 @@ pub trait Argument {
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + ?Sized> Argument for T {
     fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
-        lossy::write_identity(out, self)
+        shape::write_identity(out, self)
     }
 }
 

@@ -8,6 +8,7 @@ mod arguments;
 mod batch;
 mod name;
 mod operation;
+mod probe;
 mod returns;
 
 use std::future::poll_fn;
@@ -17,6 +18,7 @@ use futures_util::FutureExt;
 
 pub use self::arguments::Arguments;
 pub use self::operation::{Operation, Outcome};
+pub use self::probe::Fallback;
 pub(crate) use self::returns::Results;
 use self::returns::Returns;
 pub use self::returns::{Fallible, retry};
@@ -106,9 +108,9 @@ fn ending<T, E>(
     idem: &Idempotency,
 ) -> Ending<Result<T, E>, Encoded> {
     let (json, kept, unkept) = match &result {
-        Ok(value) => ((results.ok.encode)(value), OK, OK_UNKEPT),
+        Ok(value) => (results.ok.encode(value), OK, OK_UNKEPT),
         Err(error) if (results.frees)(error) => return Ending::Free(result),
-        Err(error) => ((results.err.encode)(error), ERR, ERR_UNKEPT),
+        Err(error) => (results.err.encode(error), ERR, ERR_UNKEPT),
     };
     let encoded = match json.filter(|json| json.len() <= idem.0.engine.limits.stored_size) {
         Some(json) => Encoded([kept], json),

@@ -1,10 +1,13 @@
 //! What idem needs of a function's return type.
 
+use std::mem::discriminant;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::probe::Probe;
 use crate::Error;
-use crate::lossy::Losses;
+use crate::shape::Shape;
 
 /// How results are stored, and which errors free the key instead.
 #[derive(Debug)]
@@ -14,23 +17,34 @@ pub(crate) struct Results<T, E, P = fn(&E) -> bool> {
     pub(super) frees: P,
 }
 
+/// How a value is written and read, if it can be.
 #[derive(Debug)]
-pub(super) struct Codec<T> {
-    pub(super) encode: fn(&T) -> Option<Vec<u8>>,
+pub struct Codec<T> {
+    encode: fn(&T, Equal<T>) -> Option<Vec<u8>>,
     pub(super) decode: fn(&[u8]) -> Option<T>,
+    equal: Equal<T>,
+}
+
+/// The type's own equality. One that has none takes any two values for equal.
+pub type Equal<T> = fn(&T, &T) -> bool;
+
+impl<T> Codec<T> {
+    pub(super) const NONE: Self =
+        Self { encode: |_, _| None, decode: |_| None, equal: |_, _| true };
+
+    /// The JSON of `value`, if it reads back as the same value.
+    pub(super) fn encode(&self, value: &T) -> Option<Vec<u8>> {
+        (self.encode)(value, self.equal)
+    }
 }
 
 impl<T: Stored> Codec<T> {
-    const JSON: Self = Self { encode: T::encode, decode: T::decode };
+    pub(super) const JSON: Self = Self { encode: T::encode, decode: T::decode, equal: |_, _| true };
 }
 
 impl<T: Stored, E> Results<T, E> {
     /// Every error frees the key, so none needs to be serializable.
-    pub(crate) const RETRY: Self = Self {
-        ok: Codec::JSON,
-        err: Codec { encode: |_| None, decode: |_| None },
-        frees: |_| true,
-    };
+    pub(crate) const RETRY: Self = Self { ok: Codec::JSON, err: Codec::NONE, frees: |_| true };
 }
 
 /// A return type `R`, taken apart. Only the functions that make one have bounds, so that rustc
@@ -53,18 +67,38 @@ pub fn retry<R: Fallible<Ok: Stored, Err: Refusable>>() -> Returns<R, R::Ok, R::
 }
 
 impl<R, T, E> Returns<R, T, E> {
-    /// Only the errors that `frees` accepts free the key, and the others are stored.
-    pub fn only_if<P: Fn(&E) -> bool>(self, frees: P) -> Returns<R, T, E, P>
+    /// Every error is stored.
+    pub fn replay(mut self) -> Self
     where
         E: Stored,
     {
+        self.results.err = Codec::JSON;
+        self.results.frees = |_| false;
+        self
+    }
+
+    /// Only the errors that `frees` accepts free the key. The others are stored if they can be.
+    pub fn only_if<P: Fn(&E) -> bool>(
+        self,
+        frees: P,
+        codec: impl FnOnce(Probe<E>) -> Codec<E>,
+    ) -> Returns<R, T, E, P> {
         let Self { results, open, close, refused } = self;
-        Returns {
-            results: Results { ok: results.ok, err: Codec::JSON, frees },
-            open,
-            close,
-            refused,
-        }
+        let results = Results { ok: results.ok, err: codec(Probe::new()), frees };
+        Returns { results, open, close, refused }
+    }
+}
+
+impl<R, T, E, P> Returns<R, T, E, P> {
+    /// Keeps only the results that also read back equal by their own `PartialEq`.
+    pub fn compared(
+        mut self,
+        ok: impl FnOnce(Probe<T>) -> Equal<T>,
+        err: impl FnOnce(Probe<E>) -> Equal<E>,
+    ) -> Self {
+        self.results.ok.equal = ok(Probe::new());
+        self.results.err.equal = err(Probe::new());
+        self
     }
 }
 
@@ -103,17 +137,22 @@ impl<T, E> Fallible for Result<T, E> {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be stored for a replay",
     note = "derive `serde::Serialize` and `serde::Deserialize` for it",
-    note = "an error type needs neither under `on_error = retry`"
+    note = "an error type needs neither under `on_error = retry` or `retry_if`"
 )]
 pub trait Stored: Sized {
-    fn encode(&self) -> Option<Vec<u8>>;
+    fn encode(&self, equal: Equal<Self>) -> Option<Vec<u8>>;
     fn decode(json: &[u8]) -> Option<Self>;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Stored for T {
-    fn encode(&self) -> Option<Vec<u8>> {
-        serde_json::to_vec(self).ok().filter(|_| !Losses::of(self).meaning)
+    fn encode(&self, equal: Equal<Self>) -> Option<Vec<u8>> {
+        let json = serde_json::to_vec(self).ok()?;
+        let read = Self::decode(&json)?;
+        // serde does not say which variant of an untagged enum it writes.
+        let is_same_variant = discriminant(self) == discriminant(&read);
+        let is_same_shape = Shape::of(self).ok()? == Shape::of(&read).ok()?;
+        (is_same_variant && is_same_shape && equal(self, &read)).then_some(json)
     }
 
     fn decode(json: &[u8]) -> Option<Self> {

@@ -14,6 +14,7 @@ mod memory;
 mod openapi;
 mod recording;
 mod requests;
+mod results;
 mod simulation;
 mod sql;
 mod urls;
