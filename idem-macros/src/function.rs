@@ -44,8 +44,12 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         .fingerprint
         .is_none()
         .then(|| quote!(let #arguments = #private::Arguments::default(); #fingerprinted));
+    let site = quote!(#private::type_name_of_val(&|| ()));
     let defaults = Defaults {
-        scope: quote!(#private::Ok(#private::Scope::Global)),
+        scope: match options.name {
+            None => quote!(#private::Ok(#private::Scope::Global)),
+            Some(_) => quote!(#private::scope_of_named(#site)),
+        },
         fingerprint: quote!(Value(#arguments.json())),
     };
     let options_value = options.evaluate(function, defaults);
@@ -71,7 +75,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         #fingerprinted
         #bindings
         let #evaluated = #options_value;
-        #private::call(&#evaluated, #private::type_name_of_val(&|| ()), #returns, #closure).await
+        #private::call(&#evaluated, #site, #returns, #closure).await
     };
     if is_boxed {
         statements = quote!(#private::Box::pin(async move { #statements }));

@@ -6,7 +6,7 @@ use syn::parse::{Parse, ParseStream};
 use syn::visit::Visit;
 use syn::{
     Attribute, Error, FnArg, Ident, PatIdent, PatType, Result, ReturnType, Signature, Type,
-    Visibility,
+    TypeImplTrait, Visibility,
 };
 
 pub(crate) struct Function {
@@ -111,6 +111,21 @@ pub(crate) fn borrowed_type(ty: &Type) -> Option<&Type> {
         Type::Reference(reference) if reference.mutability.is_some() => Some(&reference.elem),
         _ => None,
     }
+}
+
+/// The first `impl Trait` in `ty`, which is a type parameter with no name.
+pub(crate) fn impl_trait(ty: &Type) -> Option<&TypeImplTrait> {
+    struct First<'t>(Option<&'t TypeImplTrait>);
+
+    impl<'t> Visit<'t> for First<'t> {
+        fn visit_type_impl_trait(&mut self, ty: &'t TypeImplTrait) {
+            self.0.get_or_insert(ty);
+        }
+    }
+
+    let mut first = First(None);
+    first.visit_type(ty);
+    first.0
 }
 
 fn bindings(argument: &PatType) -> Vec<Ident> {

@@ -53,7 +53,7 @@ pub fn idempotent(options: TokenStream, item: TokenStream) -> TokenStream {
 /// Runs an async function's body at most once per key, and returns its result to later calls.
 ///
 /// ```text
-/// #[idempotent_fn(key = order.id, on_error = retry)]
+/// #[idempotent_fn(key = order.id, on_error = retry, scope = self.tenant)]
 /// async fn fulfil(&self, order: &Order) -> Result<Shipment, AppError> { … }
 /// ```
 ///
@@ -63,8 +63,8 @@ pub fn idempotent(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | option | for a function |
 /// |---|---|
 /// | `key` | required: EXPR or `token(EXPR)` |
-/// | `on_error` | required, but under `transaction`: `retry`, or `replay` or `retry_if(predicate)`, which store errors through serde |
-/// | `scope` | EXPR or `global`, the default |
+/// | `on_error` | required, but under `transaction`: `retry`, `replay` or `retry_if(predicate)`; `replay` needs an error that serde can store |
+/// | `scope` | EXPR or `global`; required with `self` or a type or const parameter, and otherwise `global` by default |
 /// | `fingerprint` | by default, every argument but `self` and those that idem supplies |
 /// | `name` | by default, the function's full path; give one before you move or rename it |
 /// | `accept_after` | not accepted |

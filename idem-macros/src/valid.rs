@@ -2,9 +2,9 @@
 
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::ToTokens;
-use syn::{Error, Expr, Ident, ReceiverKind, Result, ReturnType};
+use syn::{Error, Expr, GenericParam, Ident, ReceiverKind, Result, ReturnType};
 
-use crate::item::{Function, borrowed_type, is_named};
+use crate::item::{Function, borrowed_type, impl_trait, is_named};
 use crate::options::{Fingerprint, Key, OnCrash, OnError, Options, Scope};
 
 pub(crate) fn handler(options: &Options, function: &Function) -> Result<()> {
@@ -63,12 +63,39 @@ pub(crate) fn function(options: &Options, function: &Function) -> Result<()> {
             "a function has no credentials; write an expression such as `user.id`, or `global`",
         ));
     }
+    if options.scope.is_none() {
+        unseen_inputs(function)?;
+    }
     refuse(
         options,
         "accept_after",
         "`accept_after` is for handlers; a function's caller can use a timeout on a spawned task",
     )?;
     shared(options, function, "idempotent_fn")
+}
+
+/// Refuses an input that no fingerprint can see, since calls that differ in it would share results.
+fn unseen_inputs(function: &Function) -> Result<()> {
+    let error = |input: &dyn ToTokens, cause: &str| {
+        let message = format!(
+            "{cause}, so one call could get another's result; write a scope that tells them apart, as in \
+             `scope = self.tenant`, or `scope = global` if they are the same call, \
+             which also keeps existing records"
+        );
+        Err(Error::new_spanned(input, message))
+    };
+    if let Some(receiver) = function.sig.receiver() {
+        return error(receiver, "`self` is not part of the key or the fingerprint");
+    }
+    let is_lifetime = |parameter: &&GenericParam| matches!(parameter, GenericParam::Lifetime(_));
+    let named = function.sig.generics.params.iter().find(|parameter| !is_lifetime(parameter));
+    let anonymous = function.arguments().find_map(|argument| impl_trait(&argument.ty));
+    let cause = "a type or const parameter is not part of the key or the fingerprint";
+    match (named, anonymous) {
+        (Some(parameter), _) => error(parameter, cause),
+        (None, Some(ty)) => error(ty, cause),
+        (None, None) => Ok(()),
+    }
 }
 
 /// An error on `option`, if it is given.

@@ -8,7 +8,7 @@ pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
 pub use crate::engine::{OnCrash, Policy};
 pub use crate::front::{Fingerprint, Grant, Key, Options};
-pub use crate::function::{Arguments, Fallback, Fallible, call, retry};
+pub use crate::function::{Arguments, Fallback, Fallible, call, retry, scope_of_named};
 #[cfg(feature = "axum")]
 pub use crate::http::{extract::*, handler::*, unit::*};
 pub use crate::identity::{Json, Scope, Value};

@@ -17,6 +17,7 @@ use std::pin::pin;
 use futures_util::FutureExt;
 
 pub use self::arguments::Arguments;
+pub use self::name::scope_of_named;
 pub use self::operation::{Operation, Outcome};
 pub use self::probe::Fallback;
 pub(crate) use self::returns::Results;

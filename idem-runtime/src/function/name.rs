@@ -2,6 +2,26 @@
 
 use std::borrow::Cow;
 
+use crate::Error;
+use crate::identity::Scope;
+
+/// The scope of a function that has a `name` and no `scope`.
+///
+/// The parameters of its `impl` block or trait are hidden from the attribute. They are part of a function's
+/// path, but not of a `name`, so `Queue::<Email>::send` would share results with `Queue::<Sms>::send`.
+pub fn scope_of_named(closure: &'static str) -> Result<Scope, Error> {
+    // `<impl Type>` is only how a method from another module is written.
+    let has_parameters =
+        closure.contains('<') && of_function(closure).replace("<impl ", "").contains('<');
+    if has_parameters {
+        return Err(Error::misconfigured(
+            "this function has a `name` and is in a trait or a generic `impl`, so one type's call could get \
+             another's result; write a `scope` that tells them apart, or `scope = global`",
+        ));
+    }
+    Ok(Scope::Global)
+}
+
 /// Takes the type name of a closure in the function.
 ///
 /// The function's own generic arguments are dropped, so that calling it with a `&str` or a `String`

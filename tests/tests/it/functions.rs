@@ -50,13 +50,13 @@ fn service() -> Service {
 }
 
 impl<T> Service<T> {
-    #[idempotent_fn(key = order.id, on_error = retry, store = self.idem)]
+    #[idempotent_fn(key = order.id, on_error = retry, store = self.idem, scope = global)]
     async fn ship(&self, order: &Order<'_>, _: impl Serialize) -> Result<usize, Failure> {
         Ok(self.world.effect().await)
     }
 
     /// Its first run fails.
-    #[idempotent_fn(key = id, on_error = retry, store = self.idem)]
+    #[idempotent_fn(key = id, on_error = retry, store = self.idem, scope = global)]
     #[tracing::instrument(skip(self))]
     async fn consume(&self, id: u8) -> Result<usize, Failure> {
         Some(self.world.effect().await).filter(|run| *run > 1).ok_or(Failure::Busy)
@@ -94,7 +94,7 @@ async fn trait_implementations_and_patterns() {
         async fn go(&self, pair: (u8, &str)) -> anyhow::Result<String>;
     }
     impl Native for Service {
-        #[idempotent_fn(key = id, on_error = retry, store = self.idem)]
+        #[idempotent_fn(key = id, on_error = retry, store = self.idem, scope = global)]
         async fn go(&self, (mut id, _): (u8, &str)) -> anyhow::Result<String> {
             id += "1".parse::<u8>()?;
             Ok(format!("{id} {}", self.world.effect().await))
@@ -106,7 +106,7 @@ async fn trait_implementations_and_patterns() {
     }
     #[async_trait::async_trait]
     impl Boxed for Service {
-        #[idempotent_fn(key = order.id, on_error = replay, store = self.idem)]
+        #[idempotent_fn(key = order.id, on_error = replay, store = self.idem, scope = global)]
         async fn run(&mut self, order: &Order<'_>, mut extra: usize) -> Result<usize, Failure> {
             extra += self.world.effect().await;
             Ok(extra)
@@ -390,4 +390,33 @@ async fn a_deploy_may_add_an_optional_field_to_an_argument() {
     let first = import.batch([ORDER], |_| 1, async |_| vec![Ok::<_, Failure>(1)]).await;
     let again = import.batch([later(None)], |_| 1, async |_| vec![Ok::<_, Failure>(2)]).await;
     assert_eq!([first, again], [[Ok(Outcome::Ran(1))], [Ok(Outcome::Replayed(1))]]);
+}
+
+#[tokio::test]
+async fn a_scope_tells_apart_what_the_arguments_do_not() {
+    struct Tenant(&'static str, Idempotency);
+    impl Tenant {
+        #[idempotent_fn(key = id, on_error = retry, scope = self.0, store = self.1)]
+        async fn invoice(&self, id: u8) -> Result<String, Failure> {
+            Ok(format!("{} {id}", self.0))
+        }
+    }
+    struct Channel<const NUMBER: u8>;
+    impl<const NUMBER: u8> Channel<NUMBER> {
+        #[idempotent_fn(key = id, on_error = retry, store = idem, fingerprint = id)]
+        async fn by_path(idem: &Idempotency, id: u8) -> Result<u8, Failure> {
+            Ok(NUMBER + id)
+        }
+
+        #[idempotent_fn(key = id, on_error = retry, store = idem, fingerprint = id, name = "send")]
+        async fn by_name(idem: &Idempotency, id: u8) -> Result<u8, Failure> {
+            Ok(NUMBER + id)
+        }
+    }
+    let idem = Idempotency::memory();
+    assert_eq!(Tenant("a", idem.clone()).invoice(1).await.unwrap(), "a 1");
+    assert_eq!(Tenant("b", idem.clone()).invoice(1).await.unwrap(), "b 1");
+    assert_eq!(Channel::<10>::by_path(&idem, 1).await, Ok(11));
+    assert_eq!(Channel::<20>::by_path(&idem, 1).await, Ok(21));
+    assert_eq!(Channel::<10>::by_name(&idem, 1).await, set_aside("misconfigured"));
 }
