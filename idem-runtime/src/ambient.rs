@@ -1,8 +1,10 @@
 //! The store of calls that name none. Nothing falls back to memory unnoticed.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tokio::task::futures::TaskLocalFuture;
+
+use crate::store::usage;
 use crate::{Error, Idempotency, SetupError};
 
 enum Ambient {
@@ -12,7 +14,10 @@ enum Ambient {
 }
 
 static AMBIENT: OnceLock<Ambient> = OnceLock::new();
-static SHARED_STORE_LAYERED: AtomicBool = AtomicBool::new(false);
+
+tokio::task_local! {
+    static SCOPED: Idempotency;
+}
 
 pub(crate) fn install(idem: &Idempotency) -> Result<(), SetupError> {
     AMBIENT.set(Ambient::Installed(idem.clone())).map_err(|_| match AMBIENT.get() {
@@ -21,26 +26,52 @@ pub(crate) fn install(idem: &Idempotency) -> Result<(), SetupError> {
     })
 }
 
-/// Notes that a router has `idem` as its layer.
-#[cfg(feature = "axum")]
-pub(crate) fn layered(idem: &Idempotency) {
-    if !SHARED_STORE_LAYERED.load(Relaxed) && idem.0.engine.store.is_shared() {
-        SHARED_STORE_LAYERED.store(true, Relaxed);
-    }
+pub(crate) fn scope<F: Future>(idem: Idempotency, future: F) -> TaskLocalFuture<Idempotency, F> {
+    SCOPED.scope(idem, future)
 }
 
+/// The store of the nearest `scope` or layer around this call.
+pub(crate) fn scoped() -> Option<Idempotency> {
+    SCOPED.try_with(Idempotency::clone).ok()
+}
+
+/// Runs `task` in the background, in the current span and with `scoped` as its store.
+#[cfg(feature = "axum")]
+pub(crate) fn spawn(scoped: Option<Idempotency>, task: impl Future<Output = ()> + Send + 'static) {
+    use tracing::Instrument;
+
+    // With no runtime left there is nothing to run it on.
+    let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+    let task = task.in_current_span();
+    drop(match scoped {
+        Some(idem) => runtime.spawn(scope(idem, task)),
+        None => runtime.spawn(task),
+    });
+}
+
+/// The installed store, or else the built-in one.
 pub(crate) fn get() -> Result<&'static Idempotency, Error> {
     match AMBIENT.get() {
         Some(Ambient::Installed(idem)) => Ok(idem),
-        _ if SHARED_STORE_LAYERED.load(Relaxed) => Err(Error::misconfigured(
-            "a shared store is layered on a router, but does not cover this call; add the route \
-             before `.layer(idem)`, or call `idem.install()`",
+        _ if cfg!(feature = "moka") && !usage::may_use_built_in() => Err(Error::misconfigured(
+            "this process has opened a shared store, but this call would not use it; call \
+             `idem.install()` first, add the route before `.layer(idem)`, or run the call in \
+             `idem.scope(…)`",
         )),
         #[cfg(feature = "moka")]
-        _ => match AMBIENT.get_or_init(|| Ambient::BuiltIn(Idempotency::memory())) {
+        _ => match AMBIENT.get_or_init(built_in) {
             Ambient::Installed(idem) | Ambient::BuiltIn(idem) => Ok(idem),
         },
         #[cfg(not(feature = "moka"))]
         _ => Err(Error::misconfigured("no store; install one, or turn on the `moka` feature")),
     }
+}
+
+#[cfg(feature = "moka")]
+fn built_in() -> Ambient {
+    tracing::warn!(
+        "using the built-in memory store, which protects one process only and forgets every key \
+         when it exits; install a shared store, or `Idempotency::memory()` if this is enough"
+    );
+    Ambient::BuiltIn(Idempotency::memory())
 }

@@ -191,7 +191,11 @@ pub enum SetupError {
     /// [`install`](crate::Idempotency::install) was called twice.
     #[error("a store is already installed; call `install` once, or layer stores on routers")]
     AlreadyInstalled,
-    /// [`install`](crate::Idempotency::install) came after a call had used the built-in store.
-    #[error("the built-in memory store is already in use; call `install` before serving requests")]
+    /// [`install`](crate::Idempotency::install) or the opening of a shared store came after a call
+    /// had used the built-in store.
+    #[error(
+        "a call has already used the built-in memory store, and its key would run again in another; \
+         open and install the store before the first call, or in tests use `idem.scope(…)`"
+    )]
     BuiltInUsed,
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::engine::Engine;
-use crate::store::Store;
+use crate::store::{Store, usage};
 use crate::{Limits, SetupError, ambient, connect};
 
 /// A store, and the settings for the calls that use it. Clones share both.
 ///
-/// A call uses its `store` option, else the router's layer, else the installed one, else a
-/// built-in memory store.
+/// A call uses its `store` option, else that of the nearest layer or [`scope`](Self::scope), else
+/// the installed one. With none of these it uses a built-in memory store, unless the process has
+/// opened a shared one.
 ///
 /// ```no_run
 /// # use idem_runtime::Idempotency;
@@ -38,6 +39,9 @@ pub(crate) struct Settings {
 impl Idempotency {
     /// Keeps records in `store`.
     pub fn new(store: impl Store) -> Self {
+        if store.is_shared() {
+            usage::adopt_shared();
+        }
         Self(Arc::new(Settings {
             engine: Engine::new(store),
             #[cfg(feature = "axum")]
@@ -67,7 +71,8 @@ impl Idempotency {
     ///
     /// # Errors
     ///
-    /// The URL is malformed, or the server is unreachable or unsuitable.
+    /// The URL is malformed, or the server is unreachable or unsuitable, or a call has already
+    /// used the built-in store.
     pub async fn connect(url: &str) -> Result<Self, SetupError> {
         connect::open(url).await
     }
@@ -79,6 +84,25 @@ impl Idempotency {
     /// A store is already installed, or a call has already used the built-in one.
     pub fn install(&self) -> Result<(), SetupError> {
         ambient::install(self)
+    }
+
+    /// Makes this the store of the calls that `future` makes, unless they name another. A task
+    /// that it spawns needs a `scope` of its own.
+    ///
+    /// ```
+    /// # use idem_runtime::{Error, Idempotency, idempotent_fn};
+    /// #[idempotent_fn(key = order, on_error = retry)]
+    /// async fn ship(order: u64) -> Result<u64, Error> {
+    ///     Ok(order)
+    /// }
+    ///
+    /// # #[tokio::main] async fn main() {
+    /// // In a test, so that it shares no keys with the others:
+    /// Idempotency::memory().scope(async { ship(1).await.unwrap() }).await;
+    /// # }
+    /// ```
+    pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        ambient::scope(self.clone(), future)
     }
 
     /// Replaces the default limits.

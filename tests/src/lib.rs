@@ -3,6 +3,7 @@
 pub mod app;
 pub mod client;
 pub mod hooked;
+pub mod log;
 pub mod node;
 pub mod process;
 pub mod rabbit;

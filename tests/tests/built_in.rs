@@ -6,6 +6,8 @@ use idem_runtime::{Idempotency, SetupError, idempotent};
 use idem_tests::app::{World, serve};
 use idem_tests::client::Client;
 use idem_tests::hooked::Hooked;
+use idem_tests::log::Log;
+use idem_tests::sql::Database;
 
 #[idempotent]
 async fn pay(world: axum::extract::State<World>) -> String {
@@ -14,6 +16,7 @@ async fn pay(world: axum::extract::State<World>) -> String {
 
 #[tokio::test]
 async fn nothing_falls_back_to_memory_unnoticed() {
+    let log = Log::install();
     let world = World::default();
     let router = Router::new()
         .route("/own", post(pay))
@@ -25,8 +28,14 @@ async fn nothing_falls_back_to_memory_unnoticed() {
     client.post("/pay", "k").await.replays(&first);
     assert!(matches!(Idempotency::memory().install(), Err(SetupError::BuiltInUsed)));
 
-    let (_, shared) = Hooked::over(MemoryStore::new());
-    let _: Router<World> = Router::new().route("/covered", post(pay)).layer(shared);
+    let opened = Idempotency::connect(&Database::sqlite().await.url).await;
+    assert!(matches!(opened, Err(SetupError::BuiltInUsed)));
+    client.post("/pay", "k").await.replays(&first);
+    assert_eq!(log.text().matches("one process only").count(), 1);
+
+    // An application's own store is open by the time that idem sees it.
+    let _shared = Hooked::over(MemoryStore::new());
+    assert!(log.text().contains("their keys can run again"));
     client.post("/pay", "new").await.refused(500, "misconfigured");
     client.post("/own", "new").await.ran(200);
     assert_eq!(world.runs(), 2);

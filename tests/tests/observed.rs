@@ -1,27 +1,12 @@
 //! Spans and metrics, in a process of their own.
 
-use std::sync::{Arc, Mutex};
-
 use axum::{Router, extract::State, routing::any};
 use idem_runtime::store::MemoryStore;
 use idem_runtime::{Error, idempotent};
 use idem_tests::app::{App, World};
 use idem_tests::hooked::Hooked;
+use idem_tests::log::Log;
 use idem_tests::until;
-use tracing_subscriber::fmt::format::FmtSpan;
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl std::io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
 
 #[idempotent]
 async fn pay(world: State<World>) {
@@ -31,16 +16,8 @@ async fn pay(world: State<World>) {
 
 #[tokio::test]
 async fn a_call_can_be_followed_and_counted_without_its_secrets() {
-    let (log, metrics) = (
-        Log::default(),
-        metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder().unwrap(),
-    );
-    let writer = log.clone();
-    tracing_subscriber::fmt()
-        .with_ansi(false)
-        .with_span_events(FmtSpan::CLOSE)
-        .with_writer(move || writer.clone())
-        .init();
+    let log = Log::install();
+    let metrics = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder().unwrap();
     let shows = async |line: &str| {
         until(line, async || metrics.render().lines().any(|shown| shown.ends_with(line))).await
     };
@@ -83,8 +60,7 @@ async fn a_call_can_be_followed_and_counted_without_its_secrets() {
         shows(line).await;
     }
 
-    let (log, metrics) =
-        (String::from_utf8(log.0.lock().unwrap().clone()).unwrap(), metrics.render());
+    let (log, metrics) = (log.text(), metrics.render());
     let has_line =
         |parts: &[&str]| log.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(

@@ -18,7 +18,6 @@ pub(crate) trait Backend: Send + Sync {
     fn read(&self, id: Id) -> Reply<'_, Option<Entry>>;
     fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page>;
     fn check(&self) -> Reply<'_, Vec<Finding>>;
-    fn is_shared(&self) -> bool;
     fn peek(&self, id: Id) -> Option<Bytes>;
     fn transactions(&self) -> Option<&dyn Transactions>;
 }
@@ -38,10 +37,6 @@ impl<S: Store> Backend for S {
 
     fn check(&self) -> Reply<'_, Vec<Finding>> {
         Box::pin(Store::check(self))
-    }
-
-    fn is_shared(&self) -> bool {
-        Store::is_shared(self)
     }
 
     fn peek(&self, id: Id) -> Option<Bytes> {

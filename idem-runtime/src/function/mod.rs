@@ -41,13 +41,15 @@ pub async fn call<R, T, E, Body: Future<Output = Option<R>>>(
     let Returns { results, open, close, refused } = returns;
     let operation = options.name.map_or_else(|| name::of_function(site), Into::into);
     let body = |grant: &Grant<'_>| body(grant).map(move |ran| ran.map(open));
-    let outcome = match options.store.as_ref().map_or_else(|| ambient::get(), Ok) {
-        Ok(idem) => run(idem, &operation, options, &(), results, body).await,
-        Err(error) => {
-            observe::refusal(&tracing::Span::none(), &operation, &error);
-            Err(error)
-        }
-    };
+    let scoped = ambient::scoped();
+    let outcome =
+        match options.store.as_ref().or(scoped.as_ref()).map_or_else(|| ambient::get(), Ok) {
+            Ok(idem) => run(idem, &operation, options, &(), results, body).await,
+            Err(error) => {
+                observe::refusal(&tracing::Span::none(), &operation, &error);
+                Err(error)
+            }
+        };
     close(outcome.map_or_else(|error| Err(refused(error)), Outcome::into_inner))
 }
 

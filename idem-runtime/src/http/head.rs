@@ -54,7 +54,7 @@ impl Head {
             mount: if has_route { None } else { extensions.get().cloned() },
             headers: Headers::new(request, key_length),
             body: Bytes::new(),
-            layered: extensions.get().cloned().inspect(ambient::layered),
+            layered: ambient::scoped().or_else(|| extensions.get().cloned()),
         })
     }
 

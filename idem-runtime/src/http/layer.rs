@@ -222,7 +222,6 @@ impl<S> tower_layer::Layer<S> for ProtectLayer {
     type Service = Protect<S>;
 
     fn layer(&self, inner: S) -> Protect<S> {
-        ambient::layered(&self.idem);
         Protect { inner, layer: Arc::new(self.clone()) }
     }
 }
@@ -266,18 +265,20 @@ where
         // The service that was polled ready is the one to call.
         let (fresh, layer) = (self.inner.clone(), Arc::clone(&self.layer));
         let mut inner = std::mem::replace(&mut self.inner, fresh);
-        if request.extensions().get::<Idempotency>().is_none() {
-            request.extensions_mut().insert(layer.idem.clone());
-        }
+        // A store that is layered outside this one stays the store of whatever is inside.
+        let idem = match request.extensions().get::<Idempotency>() {
+            Some(outer) => ambient::scoped().unwrap_or_else(|| outer.clone()),
+            None => {
+                request.extensions_mut().insert(layer.idem.clone());
+                layer.idem.clone()
+            }
+        };
         if request.method().is_safe() {
-            return Box::pin(async move { Ok(inner.respond(request).await) });
+            return Box::pin(ambient::scope(idem, async move { Ok(inner.respond(request).await) }));
         }
-        let unit =
-            Unit::new(
-                None,
-                |_| async move { Answer::<()>::new(layer.serve(inner, request).await) },
-            );
-        Box::pin(unit.map(|answer| Ok(answer.into_response())))
+        let serve = async move { Answer::<()>::new(layer.serve(inner, request).await) };
+        let unit = Unit::new(None, |_| serve);
+        Box::pin(ambient::scope(idem, unit.map(|answer| Ok(answer.into_response()))))
     }
 }
 

@@ -24,27 +24,16 @@ pub(crate) mod recording;
 pub(crate) mod unit;
 mod version;
 mod visit;
+mod with_store;
 
-use axum::Extension;
 use axum::http::HeaderName;
-use axum::middleware::AddExtension;
 
 pub use self::blind::CallerBlind;
 pub use self::layer::{Callers, Protect, ProtectLayer};
 pub use self::problem::Problem;
 pub use self::recording::is_hop_by_hop;
 pub use self::version::{ETag, IfMatch};
-use crate::{Idempotency, ambient};
+pub use self::with_store::WithStore;
 
 /// The header that marks a replayed response, with the value `true`.
 pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
-
-/// Gives this store to the `#[idempotent]` handlers of the routes added so far.
-impl<S> tower_layer::Layer<S> for Idempotency {
-    type Service = AddExtension<S, Self>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        ambient::layered(self);
-        Extension(self.clone()).layer(inner)
-    }
-}

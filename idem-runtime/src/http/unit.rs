@@ -11,9 +11,9 @@ use std::time::Duration;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
-use tracing::Instrument;
 
 use super::handler::Answer;
+use crate::{Idempotency, ambient};
 
 /// Polls a future in place, and moves it to a task of its own if it is dropped unfinished.
 ///
@@ -29,6 +29,8 @@ pub struct Unit<F> {
 struct Started {
     work: Option<Pin<Box<dyn Work>>>,
     accept: Option<Accept>,
+    /// The store of the functions that the body calls. It must not change if the work moves.
+    scoped: Option<Idempotency>,
 }
 
 trait Work: Send {
@@ -65,7 +67,7 @@ impl Accept {
 impl<F> Unit<F> {
     pub fn new(accept: Option<Accept>, future: impl FnOnce(Option<Accept>) -> F) -> Self {
         let unstarted = Some(Box::pin(future(accept.clone())));
-        Self { unstarted, started: Started { work: None, accept } }
+        Self { unstarted, started: Started { work: None, accept, scoped: None } }
     }
 }
 
@@ -89,6 +91,7 @@ impl Started {
             return response;
         }
         self.work = Some(work);
+        self.scoped = self.scoped.take().or_else(ambient::scoped);
         if !self.accept.as_ref().is_some_and(|accept| accept.is_due.load(Relaxed)) {
             return Poll::Pending;
         }
@@ -97,10 +100,9 @@ impl Started {
     }
 
     fn detach(&mut self) {
-        if let Some(mut work) = self.work.take()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            runtime.spawn(poll_fn(move |cx| work.as_mut().advance(cx).map(drop)).in_current_span());
+        if let Some(mut work) = self.work.take() {
+            let work = poll_fn(move |cx| work.as_mut().advance(cx).map(drop));
+            ambient::spawn(self.scoped.take(), work);
         }
     }
 }

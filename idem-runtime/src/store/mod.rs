@@ -22,6 +22,7 @@ mod redis;
 pub(crate) mod sql;
 #[doc(hidden)]
 pub(crate) mod transaction;
+pub(crate) mod usage;
 
 #[cfg(feature = "redis")]
 pub use self::redis::{RedisBuilder, RedisStore};

@@ -21,7 +21,7 @@ use redis::Client;
 
 use self::node::{Call, Command, Fault, Reply};
 use self::topology::{Source, Topology};
-use super::{Entry, Finding, Page, Store, StoreError, Write};
+use super::{Entry, Finding, Page, Store, StoreError, Write, usage};
 use crate::{Id, SetupError};
 
 /// How long connecting, or the reply to one batch, may take before the connection is rebuilt.
@@ -196,16 +196,17 @@ impl RedisBuilder {
     ///
     /// # Errors
     ///
-    /// A primary is unreachable, too old, or may evict records.
+    /// A primary is unreachable, too old, or may evict records; or a call has already used the
+    /// built-in store.
     pub async fn connect(self) -> Result<RedisStore, SetupError> {
         #[cfg(feature = "tls")]
         if self.source.uses_tls() {
             // Fails only if there is a provider already.
             _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
-        Topology::open(self.source, self.settings)
-            .await
-            .map(|topology| RedisStore(Arc::new(topology)))
+        let topology = Topology::open(self.source, self.settings).await?;
+        usage::open_shared()?;
+        Ok(RedisStore(Arc::new(topology)))
     }
 }
 

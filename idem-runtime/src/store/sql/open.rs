@@ -8,7 +8,7 @@ use super::SqlStore;
 use super::database::Database;
 use super::dialect::Statements;
 use crate::SetupError;
-use crate::store::StoreError;
+use crate::store::{StoreError, usage};
 
 pub(super) const PREFIX: &str = "idem_";
 
@@ -21,7 +21,8 @@ impl<DB: Database> SqlStore<DB> {
     ///
     /// # Errors
     ///
-    /// The database is unreachable, or the table is missing and cannot be created.
+    /// The database is unreachable, or the table is missing and cannot be created, or a call has
+    /// already used the built-in store.
     pub async fn open(pool: Pool<DB>) -> Result<Self, SetupError> {
         Self::with_prefix(pool, PREFIX).await
     }
@@ -45,6 +46,7 @@ impl<DB: Database> SqlStore<DB> {
             tokio::time::sleep(Duration::from_millis(10) * (failures.len() as u32 - 1)).await;
         }
         drop(connection);
+        usage::open_shared()?;
         Ok(Self::start(pool, sql))
     }
 }
