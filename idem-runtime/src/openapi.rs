@@ -26,7 +26,8 @@ fn parameter<T: DeserializeOwned>(header: &str) -> Option<T> {
 fn refusals<T: DeserializeOwned>() -> impl Iterator<Item = (u16, T)> {
     REFUSALS.into_iter().filter_map(|(status, description)| {
         let text = json!({ "type": "string" });
-        let properties = json!({ "title": text, "status": { "type": "integer" }, "code": text, "detail": text, "id": text });
+        let error = json!({ "type": "object", "properties": { "code": text, "message": text } });
+        let properties = json!({ "type": text, "title": text, "status": { "type": "integer" }, "code": text, "detail": text, "id": text, "error": error });
         let schema = json!({ "type": "object", "required": ["status", "code", "detail"], "properties": properties });
         let response = json!({ "description": description, "content": { "application/problem+json": { "schema": schema } } });
         Some((status, serde_json::from_value(response).ok()?))

@@ -73,10 +73,13 @@ impl IntoResponse for Problem {
 
 pub(super) fn document(status: StatusCode, code: &str, detail: &str, id: Option<Id>) -> Response {
     let mut body = serde_json::json!({
+        "type": format!("urn:idem:problem:{code}"),
         "title": status.canonical_reason(),
         "status": status.as_u16(),
         "code": code,
         "detail": detail,
+        // Some SDKs take any JSON without this member for a success, whatever its status.
+        "error": { "code": code, "message": detail },
     });
     if let Some(id) = id {
         body["id"] = id.to_string().into();

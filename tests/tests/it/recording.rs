@@ -195,3 +195,15 @@ async fn an_application_can_render_refusals() {
     assert_eq!((refusal.status, refusal.text()), (409, "in_progress"));
     assert_eq!(refusal.headers["retry-after"], "1");
 }
+
+/// Stripe's Node client takes any JSON without a member `error` for a success.
+#[tokio::test]
+async fn a_refusal_has_a_type_and_an_error_member() {
+    let app = App::serve(&Idempotency::memory(), pay(counted!())).await;
+    let refusal = app.keyless("/pay").await.refused(400, "key_missing").json();
+    assert_eq!(refusal["type"], "urn:idem:problem:key_missing");
+    assert_eq!(
+        refusal["error"],
+        serde_json::json!({ "code": "key_missing", "message": refusal["detail"] })
+    );
+}
