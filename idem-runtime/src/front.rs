@@ -94,6 +94,8 @@ pub struct Grant<'a> {
     /// `None` if the call has no key, and needs none.
     pub(crate) claim: Option<Box<Claim<'a>>>,
     pub(crate) key: Value<'a>,
+    /// If not, no retry can find this call, even if it has a claim.
+    pub(crate) has_key: bool,
     pub(crate) policy: Policy,
     pub(crate) fence: Option<u64>,
     attempt: OnceLock<Attempt>,
@@ -132,10 +134,12 @@ impl<'a> Input<'a, '_> {
         let lock = options.lock.as_ref().map(|resource| resource.as_ref().map(Id::of_lock));
         let lock = lock.transpose().map_err(Error::clone)?;
         let (key, call) = self.identify()?;
+        let has_key = !key.is_blank();
         let mut grant = Grant {
             idem,
             claim: None,
             key,
+            has_key,
             policy: options.policy,
             fence: None,
             attempt: OnceLock::new(),
@@ -156,14 +160,7 @@ impl<'a> Input<'a, '_> {
     /// The call's key and identity. It has none if it has no key and needs no claim.
     pub(crate) fn identify(&self) -> Result<(Value<'a>, Option<Call<'_>>), Error> {
         let options = self.options;
-        let mut key = match &options.key {
-            Key::Header(name) => match self.source.header(name)? {
-                // A client that sends the header expects protection, even where it is optional.
-                Some(key) if key.is_blank() => return Err(options.key.missing()),
-                key => key.unwrap_or(Value::string("")),
-            },
-            Key::Value(value) => value.as_ref().map_err(Error::clone)?.borrowed(),
-        };
+        let key = self.key()?;
         let has_key = !key.is_blank();
         let mut policy = options.policy;
         if !has_key {
@@ -173,15 +170,17 @@ impl<'a> Input<'a, '_> {
             if options.lock.is_none() && options.transaction.is_none() {
                 return Ok((key, None));
             }
-            // A lock or a transaction hangs on a claim, so the call gets a key that no retry has.
-            key = Value::random();
             policy.ttl = Duration::from_millis(1);
         }
 
         let is_token = options.is_token && has_key;
         let scope = options.scope.as_ref().map_err(Error::clone)?;
-        let id =
-            if is_token { Id::of_token(scope, &key) } else { Id::new(self.operation, scope, &key) };
+        let id = match (has_key, is_token) {
+            // A lock or a transaction hangs on a claim, so the call gets an id that no retry has.
+            (false, _) => Id::from_bytes(rand::random()),
+            (true, true) => Id::of_token(scope, &key),
+            (true, false) => Id::new(self.operation, scope, &key),
+        };
         let call = Call {
             id,
             front: self.source.front(),
@@ -194,6 +193,18 @@ impl<'a> Input<'a, '_> {
             transaction: options.transaction,
         };
         Ok((key, Some(call)))
+    }
+
+    /// The call's key, which is blank if it has none.
+    pub(crate) fn key(&self) -> Result<Value<'a>, Error> {
+        match &self.options.key {
+            Key::Header(name) => match self.source.header(name)? {
+                // A client that sends the header expects protection, even where it is optional.
+                Some(key) if key.is_blank() => Err(self.options.key.missing()),
+                key => Ok(key.unwrap_or(Value::string(""))),
+            },
+            Key::Value(value) => Ok(value.as_ref().map_err(Error::clone)?.borrowed()),
+        }
     }
 
     fn digests(&self, format: Format, id: Id) -> Result<Request, Error> {

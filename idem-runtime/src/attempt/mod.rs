@@ -45,9 +45,10 @@ struct Shared {
 
 impl Attempt {
     pub(crate) fn new(grant: &Grant<'_>) -> Self {
-        let (key, id, request, number) = match &grant.claim {
-            Some(claim) => (grant.key.clone(), claim.id(), claim.request(), claim.attempt()),
-            None => (Value::random(), Id::from_bytes(rand::random()), Request::ANY, 1),
+        let key = if grant.has_key { grant.key.clone() } else { Value::random() };
+        let (id, request, number) = match &grant.claim {
+            Some(claim) => (claim.id(), claim.request(), claim.attempt()),
+            None => (Id::from_bytes(rand::random()), Request::ANY, 1),
         };
         let claim = grant.claim.as_ref();
         Self(Arc::new(Shared {

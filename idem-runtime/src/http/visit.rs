@@ -82,7 +82,8 @@ impl<'a> Visit<'a> {
     /// Starts to watch over the application's code.
     pub(super) fn watch<'w>(&'w self, grant: &'w mut Grant<'_>) -> Watch<'w> {
         let has_claim = grant.claim.is_some();
-        let accept = self.accept.as_ref().filter(|_| has_claim).map(Accept::alarm);
+        // Without a key, a 202 could never be followed by the result.
+        let accept = self.accept.as_ref().filter(|_| grant.has_key).map(Accept::alarm);
         Watch { vigil: grant.vigil(), span: &self.span, has_claim, accept }
     }
 

@@ -188,3 +188,17 @@ async fn a_slow_body_is_accepted_and_collected_later() {
     assert_eq!(persist(|| app.post("/pay", "k")).await.text(), "1");
     assert_eq!(app.post("/quick", "k").await.ran(200).text(), "2");
 }
+
+#[tokio::test]
+async fn a_request_with_no_key_has_nothing_to_collect_with_and_so_waits() {
+    let router = pay(counted!(optional, lock = "stock", accept_after = "0s"))
+        .route("/keyed", counted!(accept_after = "20ms"));
+    let app = App::serve(&Idempotency::memory(), router).await;
+    app.world.hold(2);
+    let keyless = app.keyless("/pay").spawn();
+    app.world.started(1).await;
+    // By the time that this one is accepted, the first would have been.
+    app.post("/keyed", "k").await.ran(202);
+    app.world.release();
+    assert_eq!(keyless.await.unwrap().ran(200).text(), "1");
+}
