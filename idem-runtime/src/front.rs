@@ -274,11 +274,15 @@ impl Grant<'_> {
     ) -> Result<T, Error> {
         let Some(claim) = &mut self.claim else {
             return match ending {
-                Ending::Keep(answer, _) | Ending::Free(answer) => Ok(answer),
+                Ending::Keep(answer, _) | Ending::Free(answer) | Ending::NoEffect(answer) => {
+                    Ok(answer)
+                }
                 _ => Err(Error::OutcomeUnknown(Id::from_bytes(ANY))),
             };
         };
-        if self.attempt.get().is_some_and(Attempt::has_derived_key) {
+        if matches!(ending, Ending::Free(_))
+            && self.attempt.get().is_some_and(Attempt::has_derived_key)
+        {
             claim.bind();
         }
         ending.conclude(claim).await
@@ -296,6 +300,8 @@ pub(crate) enum Ending<T, P> {
     Keep(T, P),
     /// With a failure that frees the key.
     Free(T),
+    /// With an answer that says that nothing happened, which frees the key for any request.
+    NoEffect(T),
     /// `recover` could not tell what happened.
     StillUnknown,
     /// It panicked, or passed its time limit.
@@ -311,7 +317,7 @@ impl<T, P: Payload> Ending<T, P> {
                 let result = claim.request().result(&payload.parts());
                 claim.finish(result).boxed().await.map(|()| answer)
             }
-            Self::Free(answer) => {
+            Self::Free(answer) | Self::NoEffect(answer) => {
                 claim.free().boxed().await;
                 Ok(answer)
             }

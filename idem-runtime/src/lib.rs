@@ -50,7 +50,7 @@ pub use error::{Error, SetupError};
 pub use function::{Operation, Outcome};
 pub use guards::{Lock, Moved, StateMachine, Versioned};
 #[cfg(feature = "axum")]
-pub use http::CallerBlind;
+pub use http::{CallerBlind, NoEffect};
 #[cfg(feature = "axum")]
 pub use idem_macros::idempotent;
 pub use idem_macros::idempotent_fn;

@@ -69,7 +69,7 @@ mod with_aide {
     use aide::transform::TransformOperation;
     use aide::{OperationInput, OperationOutput};
 
-    use crate::http::{extract::First, extract::Seen, handler::Answer};
+    use crate::http::{NoEffect, extract::First, extract::Seen, handler::Answer};
 
     /// For aide: `post_with(pay, documented("Idempotency-Key"))` adds that header and the refusals.
     pub fn documented(header: &str) -> impl Fn(TransformOperation<'_>) -> TransformOperation<'_> {
@@ -104,21 +104,28 @@ mod with_aide {
     transparent!(First);
     transparent!(Seen, BUFFER: bool, KEY: usize);
 
-    impl<R: OperationOutput> OperationOutput for Answer<R> {
-        type Inner = R::Inner;
+    macro_rules! transparent_output {
+        ($wrapper:ident) => {
+            impl<R: OperationOutput> OperationOutput for $wrapper<R> {
+                type Inner = R::Inner;
 
-        fn operation_response(
-            context: &mut GenContext,
-            operation: &mut Operation,
-        ) -> Option<Response> {
-            R::operation_response(context, operation)
-        }
+                fn operation_response(
+                    context: &mut GenContext,
+                    operation: &mut Operation,
+                ) -> Option<Response> {
+                    R::operation_response(context, operation)
+                }
 
-        fn inferred_responses(
-            context: &mut GenContext,
-            operation: &mut Operation,
-        ) -> Vec<(Option<u16>, Response)> {
-            R::inferred_responses(context, operation)
-        }
+                fn inferred_responses(
+                    context: &mut GenContext,
+                    operation: &mut Operation,
+                ) -> Vec<(Option<u16>, Response)> {
+                    R::inferred_responses(context, operation)
+                }
+            }
+        };
     }
+
+    transparent_output!(Answer);
+    transparent_output!(NoEffect);
 }

@@ -18,6 +18,7 @@ mod headers;
 pub(crate) mod ignored;
 mod key;
 mod layer;
+mod no_effect;
 pub(crate) mod problem;
 pub(crate) mod recording;
 #[doc(hidden)]
@@ -30,6 +31,7 @@ use axum::http::HeaderName;
 
 pub use self::blind::CallerBlind;
 pub use self::layer::{Callers, Protect, ProtectLayer};
+pub use self::no_effect::NoEffect;
 pub use self::problem::Problem;
 pub use self::recording::is_hop_by_hop;
 pub use self::version::{ETag, IfMatch};

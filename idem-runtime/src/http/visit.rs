@@ -14,6 +14,7 @@ use futures_util::future::BoxFuture;
 use tracing::Span;
 
 use super::head::Head;
+use super::no_effect::Marker;
 use super::unit::Accept;
 use super::{Problem, caller, format1, problem, recording};
 use crate::engine::Vigil;
@@ -94,6 +95,9 @@ impl<'a> Visit<'a> {
         is_err: bool,
         retry: &mut dyn FnMut(&Response) -> bool,
     ) -> Unrecorded {
+        if response.extensions().get::<Marker>().is_some() {
+            return Ending::NoEffect(response);
+        }
         let frees = match self.options.transaction {
             Some(_) => is_err,
             None => (is_err || response.status().as_u16() >= 400) && retry(&response),
@@ -118,6 +122,13 @@ impl<'a> Visit<'a> {
                 }
                 Ending::Keep(response, ()) | Ending::Free(response) => {
                     Ending::Free(recording::unmarked(response))
+                }
+                Ending::NoEffect(mut response) => {
+                    // It speaks for this body, and not for one that passed the request on to it.
+                    if grant.has_key {
+                        response.extensions_mut().remove::<Marker>();
+                    }
+                    Ending::NoEffect(recording::unmarked(response))
                 }
                 Ending::StillUnknown => Ending::StillUnknown,
                 Ending::Interrupted => Ending::Interrupted,

@@ -14,7 +14,7 @@ use axum::{Json, Router};
 use futures_util::{Stream, StreamExt, stream};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
-use idem_runtime::{Attempt, Idempotency, idempotent};
+use idem_runtime::{Attempt, Idempotency, NoEffect, idempotent};
 use idem_tests::app::App;
 
 use crate::{Counted, counted, pay};
@@ -206,4 +206,27 @@ async fn a_refusal_has_a_type_and_an_error_member() {
         refusal["error"],
         serde_json::json!({ "code": "key_missing", "message": refusal["detail"] })
     );
+}
+
+#[tokio::test]
+async fn no_effect_frees_the_key_for_any_request() {
+    async fn plain(world: Counted, card: String) -> Result<String, NoEffect<StatusCode>> {
+        let run = world.effect().await;
+        if card.is_empty() { Err(NoEffect(StatusCode::OK)) } else { Ok(run.to_string()) }
+    }
+    #[idempotent]
+    async fn annotated(world: Counted, attempt: Attempt, card: String) -> impl IntoResponse {
+        attempt.derive_key("charge");
+        plain(world, card).await
+    }
+    let idem = Idempotency::memory();
+    let layered = post(plain).layer(idem.protect(idem_runtime::http::Callers::credentials()));
+    let app = App::serve(&idem, pay(post(annotated)).route("/layer", layered)).await;
+    for path in ["/pay", "/layer"] {
+        app.post(path, "k").await.ran(200);
+        app.post(path, "k").await.ran(200);
+        let first = app.post(path, "k").json(1).await.ran(200);
+        app.post(path, "k").json(1).await.replays(&first);
+    }
+    assert_eq!(app.runs(), 6);
 }
