@@ -9,6 +9,8 @@ use serde::Serialize;
 use crate::engine::{Front, Record};
 use crate::front::Payload;
 use crate::function::{self, Encoded};
+#[cfg(feature = "axum")]
+use crate::http::recording::{self, Stored};
 use crate::identity::{Scope, Value};
 use crate::store::{Entry, Finding, StoreError, Write};
 use crate::{Error, Id, Idempotency};
@@ -192,12 +194,8 @@ impl Idempotency {
             }
             #[cfg(feature = "axum")]
             (Resolution::Response(response), Front::Handler) => {
-                match crate::http::recording::record(response, self.0.engine.limits.stored_size)
-                    .await
-                {
-                    crate::front::Ending::Keep(_, recording) => request.result(&recording.parts()),
-                    _ => return Err(RepairError::Refused("the response cannot be recorded")),
-                }
+                let limit = self.0.engine.limits.stored_size;
+                request.result(&recording::record(response, limit).await.1.parts())
             }
             _ => {
                 return Err(RepairError::Refused(
@@ -267,11 +265,9 @@ fn done(payload: Bytes) -> Option<State> {
         return Some(State::Done { outcome, body: json.map(|json| payload.slice_ref(json)) });
     }
     #[cfg(feature = "axum")]
-    if let Some((status, kept)) = crate::http::recording::decode(payload) {
-        return Some(State::Done {
-            outcome: status.as_str().to_owned(),
-            body: kept.map(|(_, body)| body),
-        });
+    if let Some((status, stored)) = recording::decode(payload) {
+        let body = if let Stored::Whole { body, .. } = stored { Some(body) } else { None };
+        return Some(State::Done { outcome: status.as_str().to_owned(), body });
     }
     None
 }

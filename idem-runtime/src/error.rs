@@ -47,10 +47,10 @@ pub enum Error {
          whether it did before you send it under a new key."
     )]
     OutcomeUnknown(Id),
-    /// The body finished, but its result could not be kept.
+    /// The body finished, but its result could not be kept, or would not replay as it was.
     #[error(
-        "The first request with this key finished with {outcome}, but its answer could not be \
-         kept. Look up the result; do not send the request under a new key."
+        "The first request with this key finished with {outcome}, but its answer cannot be \
+         replayed. Look up the result; do not send the request under a new key."
     )]
     NotReplayable {
         /// The key's record.

@@ -1,30 +1,44 @@
-//! Reading a body into one buffer, without a copy when it comes in one piece.
+//! Reading an HTTP body into one buffer, without a copy when it comes in one piece.
+
+use std::convert::Infallible;
 
 use axum::body::Body;
+use axum::http::HeaderMap;
 use bytes::Bytes;
+use futures_util::stream;
 use http_body::{Body as _, Frame};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 
-/// Reads data until the body ends, or up to a frame that is an error, trailers, or past `limit`.
+/// What cut a read short: data past the limit, or an error.
+type Stray = Result<Bytes, axum::Error>;
+
+/// Reads data up to `limit`. With it come the trailers, if the body ended well.
 pub(super) async fn read(
     body: &mut Body,
     limit: usize,
-) -> (Bytes, Option<Result<Frame<Bytes>, axum::Error>>) {
+) -> (Bytes, Result<Option<HeaderMap>, Stray>) {
     let (mut only, mut joined) = (Bytes::new(), Vec::new());
-    let stray = loop {
+    let end = loop {
         let frame = if body.is_end_stream() { None } else { body.frame().await };
         let held = only.len() + joined.len();
         match frame.map(|frame| frame.map(Frame::into_data)) {
-            None => break None,
-            Some(Ok(Ok(data))) if data.len() > limit - held => break Some(Ok(Frame::data(data))),
+            None => break Ok(None),
+            Some(Ok(Ok(data))) if data.len() > limit - held => break Err(Ok(data)),
             Some(Ok(Ok(data))) if held == 0 => only = data,
             Some(Ok(Ok(data))) => {
                 joined.extend_from_slice(&std::mem::take(&mut only));
                 joined.extend_from_slice(&data);
             }
-            Some(Ok(Err(trailers))) => break Some(Ok(trailers)),
-            Some(Err(error)) => break Some(Err(error)),
+            Some(Ok(Err(trailers))) => break Ok(trailers.into_trailers().ok()),
+            Some(Err(error)) => break Err(Err(error)),
         }
     };
-    (if joined.is_empty() { only } else { joined.into() }, stray)
+    (if joined.is_empty() { only } else { joined.into() }, end)
+}
+
+/// With trailers, its size is left unknown, since HTTP/1.1 sends them only after chunks.
+pub(super) fn whole(data: Bytes, trailers: Option<HeaderMap>) -> Body {
+    let Some(trailers) = trailers else { return data.into() };
+    let frames = [Frame::data(data), Frame::trailers(trailers)];
+    Body::new(StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>))))
 }

@@ -5,7 +5,7 @@ use std::error::Error;
 use axum::RequestExt;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::{StatusCode, request::Parts};
+use axum::http::{HeaderMap, StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use http_body_util::LengthLimitError;
@@ -58,7 +58,7 @@ where
         let value =
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
         if BUFFER {
-            head.body = buffer(&mut Request::from_parts(parts, body).into_limited_body()).await?;
+            head.body = buffer(&mut Request::from_parts(parts, body).into_limited_body()).await?.0;
         }
         Ok(Self(value, head))
     }
@@ -73,8 +73,8 @@ where
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
         let (mut request, mut head) = see(request, BUFFER, KEY);
-        if BUFFER && let Some(rejection) = buffer_in_place(&mut request, &mut head).await {
-            return Err(rejection);
+        if BUFFER {
+            buffer_in_place(&mut request, &mut head).await?;
         }
         match T::from_request(request, state).await {
             Ok(value) => Ok(Self(value, head)),
@@ -99,23 +99,41 @@ fn see(request: Request, buffers: bool, key_length: usize) -> (Request, Box<Head
 pub(super) fn buffer_in_place<'r>(
     request: &'r mut Request,
     head: &'r mut Head,
-) -> BoxFuture<'r, Option<Response>> {
+) -> BoxFuture<'r, Result<(), Unread>> {
     Box::pin(async {
-        match buffer(request.body_mut()).await {
-            Ok(body) => head.body = body,
-            Err(rejection) => return Some(rejection),
-        }
-        *request.body_mut() = head.body.clone().into();
-        None
+        let (data, trailers) = buffer(request.body_mut()).await?;
+        head.body = data.clone();
+        *request.body_mut() = body::whole(data, trailers);
+        Ok(())
     })
 }
 
-/// Reads a body that `DefaultBodyLimit` already limits, and fails as axum's own extractors do.
-async fn buffer(body: &mut Body) -> Result<Bytes, Response> {
-    let (data, stray) = body::read(body, usize::MAX).await;
-    let Some(Err(error)) = stray else { return Ok(data) };
-    let mut causes = std::iter::successors(Some(&error as &dyn Error), |cause| (*cause).source());
-    let too_large = causes.any(|cause| cause.is::<LengthLimitError>());
-    let status = if too_large { StatusCode::PAYLOAD_TOO_LARGE } else { StatusCode::BAD_REQUEST };
-    Err((status, format!("Failed to buffer the request body: {error}")).into_response())
+/// Reads a body that is limited already.
+async fn buffer(body: &mut Body) -> Result<(Bytes, Option<HeaderMap>), Unread> {
+    match body::read(body, usize::MAX).await {
+        (_, Err(Err(error))) => Err(Unread(error)),
+        (data, trailers) => Ok((data, trailers.ok().flatten())),
+    }
+}
+
+/// Why a request's body could not be read. It is rejected as axum's own extractors would reject it.
+pub(super) struct Unread(axum::Error);
+
+impl Unread {
+    pub(super) fn is_too_large(&self) -> bool {
+        let mut causes =
+            std::iter::successors(Some(&self.0 as &dyn Error), |cause| (*cause).source());
+        causes.any(|cause| cause.is::<LengthLimitError>())
+    }
+}
+
+impl From<Unread> for Response {
+    fn from(unread: Unread) -> Self {
+        let status = if unread.is_too_large() {
+            StatusCode::PAYLOAD_TOO_LARGE
+        } else {
+            StatusCode::BAD_REQUEST
+        };
+        (status, format!("Failed to buffer the request body: {}", unread.0)).into_response()
+    }
 }

@@ -146,8 +146,8 @@ impl ProtectLayer {
             }
         } else {
             request = request.with_limited_body();
-            if let Some(rejection) = extract::buffer_in_place(&mut request, &mut head).await {
-                return rejection;
+            if let Err(unread) = extract::buffer_in_place(&mut request, &mut head).await {
+                return unread.into();
             }
         }
 

@@ -1,11 +1,4 @@
-//! From a response to a record's payload, and back.
-//!
-//! ```text
-//! recorded    1  status:2  header count:2  (name length:2  name  value length:4  value)*  body
-//! unrecorded  2  status:2
-//! ```
-//!
-//! A name length of zero, with nothing after it, stands for `content-type: application/json`.
+//! From a response to a record's payload, and back. `docs/format.md` has the layout.
 
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -17,22 +10,75 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyStream, StreamBody};
 
 use super::{REPLAYED, body};
-use crate::front::{Ending, Payload};
+use crate::front::Payload;
 use crate::{Error, Id};
 
 const RECORDED: u8 = 1;
 const UNRECORDED: u8 = 2;
+const WITH_TRAILERS: u8 = 7;
+const UNRENDERED: u8 = 8;
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// What is kept of a response.
 pub(crate) struct Recording {
-    head: Vec<u8>,
+    /// All that comes before the HTTP body.
+    start: Vec<u8>,
     body: Bytes,
 }
 
 impl Payload for Recording {
     fn parts(&self) -> [&[u8]; 2] {
-        [&self.head, &self.body]
+        [&self.start, &self.body]
+    }
+}
+
+impl Recording {
+    /// Says only that there was a response.
+    pub(super) fn unrecorded(status: StatusCode) -> Self {
+        Self::only_status(UNRECORDED, status)
+    }
+
+    fn only_status(kind: u8, status: StatusCode) -> Self {
+        let [high, low] = status.as_u16().to_be_bytes();
+        Self { start: vec![kind, high, low], body: Bytes::new() }
+    }
+}
+
+/// A recording that has its status and headers, and waits for its HTTP body.
+pub(super) struct Recorder {
+    status: StatusCode,
+    /// `None` if the headers do not fit the format.
+    start: Option<Vec<u8>>,
+    /// With no HTTP body, the response is something for middleware to render from its extensions.
+    may_be_unrendered: bool,
+}
+
+impl Recorder {
+    pub(super) fn new(response: &Parts) -> Self {
+        let Parts { status, headers, extensions, .. } = response;
+        let mut start = Vec::with_capacity(64);
+        start.put_u8(RECORDED);
+        start.put_u16(status.as_u16());
+        let is_stored = |name: &HeaderName| {
+            !matches!(*name, header::SET_COOKIE | header::DATE) && !is_hop_by_hop(name, headers)
+        };
+        let start = encode_fields(&mut start, headers, is_stored).map(|()| start);
+        let expects_body = !matches!(status.as_u16(), 204 | 205 | 300..400);
+        Self { status: *status, start, may_be_unrendered: expects_body && !extensions.is_empty() }
+    }
+
+    pub(super) fn finish(self, body: Bytes, trailers: Option<&HeaderMap>) -> Recording {
+        if self.may_be_unrendered && body.is_empty() && trailers.is_none() {
+            return Recording::only_status(UNRENDERED, self.status);
+        }
+        let start = self.start.and_then(|mut start| {
+            if let Some(trailers) = trailers {
+                start[0] = WITH_TRAILERS;
+                encode_fields(&mut start, trailers, |_| true)?;
+            }
+            Some(start)
+        });
+        start.map_or_else(|| Recording::unrecorded(self.status), |start| Recording { start, body })
     }
 }
 
@@ -42,57 +88,50 @@ pub(super) fn unmarked(mut response: Response) -> Response {
     response
 }
 
-/// Records `response`. Its body is kept if its size is known and within `limit`, and is otherwise
-/// left unread.
-pub(crate) async fn record(response: Response, limit: usize) -> Ending<Response, Recording> {
-    let (parts, body) = unmarked(response).into_parts();
+/// Records `response`. Its HTTP body is kept if its size is known and within `limit`, and is
+/// otherwise left unread.
+pub(crate) async fn record(response: Response, limit: usize) -> (Response, Recording) {
+    let (parts, mut body) = unmarked(response).into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
-    let read =
-        if fits && !parts.status.is_informational() { read(body, limit).await } else { Err(body) };
-    let (body, recording) = match read {
-        Ok(body) => {
-            (Body::from(body.clone()), encode_head(&parts).map(|head| Recording { head, body }))
+    let (body, recording) = if fits && !parts.status.is_informational() {
+        match body::read(&mut body, limit).await {
+            (data, Ok(trailers)) => {
+                let recording = Recorder::new(&parts).finish(data.clone(), trailers.as_ref());
+                (body::whole(data, trailers), recording)
+            }
+            (data, Err(stray)) => {
+                let read = stream::iter([Ok(Frame::data(data)), stray.map(Frame::data)]);
+                let body = Body::new(StreamBody::new(read.chain(BodyStream::new(body))));
+                (body, Recording::unrecorded(parts.status))
+            }
         }
-        Err(body) => (body, None),
+    } else {
+        (body, Recording::unrecorded(parts.status))
     };
-    let recording = recording.unwrap_or_else(|| {
-        let [high, low] = parts.status.as_u16().to_be_bytes();
-        Recording { head: vec![UNRECORDED, high, low], body: Bytes::new() }
-    });
-    Ending::Keep(Response::from_parts(parts, body), recording)
+    (Response::from_parts(parts, body), recording)
 }
 
-/// Reads a whole body. If it fails, has trailers or passes `limit`, returns a body that does the same.
-async fn read(mut body: Body, limit: usize) -> Result<Bytes, Body> {
-    let (data, stray) = body::read(&mut body, limit).await;
-    let Some(stray) = stray else { return Ok(data) };
-    let frames = stream::iter([Ok(Frame::data(data)), stray]).chain(BodyStream::new(body));
-    Err(Body::new(StreamBody::new(frames)))
-}
-
-fn encode_head(parts: &Parts) -> Option<Vec<u8>> {
-    let mut head = Vec::with_capacity(64);
-    head.put_u8(RECORDED);
-    head.put_u16(parts.status.as_u16());
-    head.put_u16(0);
+fn encode_fields(
+    out: &mut Vec<u8>,
+    fields: &HeaderMap,
+    is_stored: impl Fn(&HeaderName) -> bool,
+) -> Option<()> {
+    let count_at = out.len();
+    out.put_u16(0);
     let mut count = 0_usize;
-    for (name, value) in parts.headers.iter().filter(|(name, _)| is_stored(name, &parts.headers)) {
+    for (name, value) in fields.iter().filter(|(name, _)| is_stored(name)) {
         count += 1;
         if name == header::CONTENT_TYPE && value == JSON {
-            head.put_u16(0);
+            out.put_u16(0);
             continue;
         }
-        head.put_u16(name.as_str().len().try_into().ok()?);
-        head.put_slice(name.as_ref());
-        head.put_u32(value.len().try_into().ok()?);
-        head.put_slice(value.as_bytes());
+        out.put_u16(name.as_str().len().try_into().ok()?);
+        out.put_slice(name.as_ref());
+        out.put_u32(value.len().try_into().ok()?);
+        out.put_slice(value.as_bytes());
     }
-    head[3..5].copy_from_slice(&u16::try_from(count).ok()?.to_be_bytes());
-    Some(head)
-}
-
-fn is_stored(name: &HeaderName, headers: &HeaderMap) -> bool {
-    !matches!(*name, header::SET_COOKIE | header::DATE) && !is_hop_by_hop(name, headers)
+    out[count_at..count_at + 2].copy_from_slice(&u16::try_from(count).ok()?.to_be_bytes());
+    Some(())
 }
 
 /// Whether the header `name` is for one connection only, and so is neither stored nor forwarded.
@@ -107,7 +146,6 @@ pub fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
             | "proxy-authorization"
             | "proxy-connection"
             | "te"
-            | "trailer"
             | "transfer-encoding"
             | "upgrade"
     ) || listed.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
@@ -115,32 +153,65 @@ pub fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
 
 /// The response that `payload` holds, marked as a replay.
 pub(crate) fn replay(id: Id, payload: Bytes) -> Result<Response, Error> {
-    match decode(payload).ok_or(Error::RecordUnreadable(id))? {
-        (status, None) => {
-            Err(Error::NotReplayable { id, outcome: format!("status {}", status.as_u16()) })
+    let (status, stored) = decode(payload).ok_or(Error::RecordUnreadable(id))?;
+    let (mut headers, body, trailers) = match stored {
+        Stored::Whole { headers, body, trailers } => (headers, body, trailers),
+        Stored::Unrecorded => {
+            return Err(Error::NotReplayable {
+                id,
+                outcome: format!("status {}", status.as_u16()),
+            });
         }
-        (status, Some((headers, body))) => {
-            let mut response = Response::new(Body::from(body));
-            (*response.status_mut(), *response.headers_mut()) = (status, headers);
-            Ok(response)
+        Stored::Unrendered => {
+            let outcome = "a response that middleware completed".to_owned();
+            return Err(Error::NotReplayable { id, outcome });
         }
-    }
+    };
+    // Waiting will not change a replay.
+    headers.remove(header::RETRY_AFTER);
+    let mark = headers.try_insert(REPLAYED, HeaderValue::from_static("true"));
+    mark.map_err(|_| Error::RecordUnreadable(id))?;
+    let mut response = Response::new(body::whole(body, trailers.map(|trailers| *trailers)));
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    Ok(response)
 }
 
-/// The status, and the headers and body if they were kept.
-pub(crate) fn decode(mut payload: Bytes) -> Option<(StatusCode, Option<(HeaderMap, Bytes)>)> {
+/// What a payload has besides its status.
+pub(crate) enum Stored {
+    Whole { headers: HeaderMap, body: Bytes, trailers: Option<Box<HeaderMap>> },
+    Unrecorded,
+    Unrendered,
+}
+
+pub(crate) fn decode(mut payload: Bytes) -> Option<(StatusCode, Stored)> {
     let kind = payload.try_get_u8().ok()?;
     let status = StatusCode::from_u16(payload.try_get_u16().ok()?).ok()?;
-    if kind != RECORDED {
-        return (kind == UNRECORDED && payload.is_empty()).then_some((status, None));
-    }
+    let stored = match kind {
+        RECORDED | WITH_TRAILERS => Stored::Whole {
+            headers: decode_fields(&mut payload)?,
+            trailers: if kind == RECORDED {
+                None
+            } else {
+                Some(decode_fields(&mut payload)?.into())
+            },
+            body: payload,
+        },
+        UNRECORDED if payload.is_empty() => Stored::Unrecorded,
+        UNRENDERED if payload.is_empty() => Stored::Unrendered,
+        _ => return None,
+    };
+    Some((status, stored))
+}
+
+fn decode_fields(payload: &mut Bytes) -> Option<HeaderMap> {
     let count = payload.try_get_u16().ok()?;
     // Room for the mark, and for the length that axum adds.
-    let mut headers = HeaderMap::with_capacity(usize::from(count.min(64)) + 2);
+    let mut fields = HeaderMap::with_capacity(usize::from(count.min(64)) + 2);
     for _ in 0..count {
         let length = payload.try_get_u16().ok()?.into();
         if length == 0 {
-            headers.try_append(header::CONTENT_TYPE, JSON).ok()?;
+            fields.try_append(header::CONTENT_TYPE, JSON).ok()?;
             continue;
         }
         let name = HeaderName::from_bytes(payload.get(..length)?).ok()?;
@@ -148,12 +219,11 @@ pub(crate) fn decode(mut payload: Bytes) -> Option<(StatusCode, Option<(HeaderMa
         let length = usize::try_from(payload.try_get_u32().ok()?)
             .ok()
             .filter(|length| *length <= payload.len())?;
-        headers
+        fields
             .try_append(name, HeaderValue::from_maybe_shared(payload.split_to(length)).ok()?)
             .ok()?;
     }
-    headers.try_insert(REPLAYED, HeaderValue::from_static("true")).ok()?;
-    Some((status, Some((headers, payload))))
+    Some(fields)
 }
 
 #[cfg(test)]
@@ -177,14 +247,14 @@ mod tests {
             let builder = Response::builder().status(status);
             let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value.as_bytes()));
             let response = builder.body(Body::from(body.clone())).unwrap();
-            let Some(Ending::Keep(first, recording)) = record(response, 1000).now_or_never() else { panic!() };
+            let (first, recording) = record(response, 1000).now_or_never().unwrap();
 
             let mut again = replay(Id::from_bytes([0; 16]), recording.parts().concat().into()).unwrap();
             again.headers_mut().remove(REPLAYED).unwrap();
             prop_assert_eq!((again.status(), again.headers()), (first.status(), first.headers()));
             prop_assert_eq!(again.collect().now_or_never().unwrap().unwrap().to_bytes(), body);
 
-            let head = Bytes::from(recording.head);
+            let head = Bytes::from(recording.start);
             prop_assert!(decode(head.slice(..cut.index(head.len()))).is_none());
         }
     }

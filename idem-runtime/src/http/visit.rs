@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 
 use axum::http::Method;
 use axum::response::Response;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tracing::Span;
 
@@ -116,7 +117,10 @@ impl<'a> Visit<'a> {
                 Ending::Keep(response, ()) if grant.claim.is_some() => {
                     let limit = grant.idem.0.engine.limits.stored_size;
                     // The response's body is the application's code too, and may hang or panic.
-                    let mut recorded = pin!(recording::record(response, limit));
+                    let recorded = recording::record(response, limit);
+                    let mut recorded = pin!(
+                        recorded.map(|(response, recording)| Ending::Keep(response, recording))
+                    );
                     let mut watch = self.watch(&mut grant);
                     poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx))).await
                 }

@@ -196,6 +196,44 @@ async fn an_application_can_render_refusals() {
     assert_eq!(refusal.headers["retry-after"], "1");
 }
 
+#[tokio::test]
+async fn an_answer_that_middleware_renders_is_not_replayed_bare() {
+    #[derive(Clone)]
+    struct Declined;
+    #[idempotent]
+    async fn handler(world: Counted, Json(status): Json<u16>) -> impl IntoResponse {
+        world.effect().await;
+        (StatusCode::from_u16(status).unwrap(), axum::Extension(Declined), ())
+    }
+    let render = async |response: axum::response::Response| match response.extensions().get() {
+        Some(Declined) if response.status() == 500 => {
+            (StatusCode::PAYMENT_REQUIRED, "declined").into_response()
+        }
+        _ => response,
+    };
+    let router = pay(post(handler)).layer(axum::middleware::map_response(render));
+    let app = App::serve(&Idempotency::memory(), router).await;
+    app.post("/pay", "k").json(500).await.ran(402);
+    let refusal = app.post("/pay", "k").json(500).await.refused(410, "not_replayable");
+    assert!(!refusal.text().contains("status 500"), "{refusal:?}");
+
+    let first = app.post("/pay", "no body is expected").json(204).await.ran(204);
+    app.post("/pay", "no body is expected").json(204).await.replays(&first);
+    assert_eq!(app.runs(), 2);
+}
+
+#[tokio::test]
+async fn a_replay_does_not_ask_the_client_to_wait() {
+    #[idempotent]
+    async fn handler() -> impl IntoResponse {
+        (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", "5")])
+    }
+    let app = App::serve(&Idempotency::memory(), pay(post(handler))).await;
+    let first = app.post("/pay", "k").await;
+    assert_eq!(first.headers["retry-after"], "5");
+    assert!(!app.post("/pay", "k").await.replays(&first).headers.contains_key("retry-after"));
+}
+
 /// Stripe's Node client takes any JSON without a member `error` for a success.
 #[tokio::test]
 async fn a_refusal_has_a_type_and_an_error_member() {
