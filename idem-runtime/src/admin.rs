@@ -247,6 +247,9 @@ fn state(entry: &Entry) -> State {
         {
             State::Running { operation: operation.to_owned(), attempt }
         }
+        Some(Record::Claim { is_committed: true, .. }) => {
+            State::Done { outcome: "ok".to_owned(), body: None }
+        }
         Some(Record::Claim { front: Front::Lock, .. }) => State::Free,
         Some(Record::Claim { operation, attempt, .. }) => {
             State::Unknown { operation: operation.to_owned(), attempt }

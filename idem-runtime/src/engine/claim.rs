@@ -6,6 +6,8 @@
 //! since dropping it rolls it back.
 
 use std::any::TypeId;
+use std::borrow::Cow;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,7 +52,8 @@ enum Debt {
 }
 
 pub(crate) struct Claim<'e> {
-    pub(super) engine: &'e Engine,
+    /// Owned by a claim that outlives its call.
+    pub(super) engine: Cow<'e, Engine>,
     seat: Seat,
     running: Option<Counted>,
     front: Front,
@@ -65,13 +68,13 @@ pub(crate) struct Claim<'e> {
     debt: Debt,
     pub(super) transaction: Option<Lent>,
     /// The claim on the resource that the body holds.
-    pub(super) lock: Option<Box<Self>>,
+    pub(super) lock: Option<Box<Claim<'static>>>,
 }
 
 impl<'e> Claim<'e> {
     pub(super) fn new(engine: &'e Engine, seat: Seat, call: &Call<'_>) -> Box<Self> {
         Box::new(Self {
-            engine,
+            engine: Cow::Borrowed(engine),
             seat,
             running: engine.gate.running.admit(engine.limits.running),
             front: call.front,
@@ -117,6 +120,7 @@ impl<'e> Claim<'e> {
             ttl,
             front: self.front,
             seed: self.seed,
+            is_committed: false,
             operation: call.operation,
         }
         .encode();
@@ -181,7 +185,9 @@ impl<'e> Claim<'e> {
 
     /// From here on, the body may have had an effect.
     pub(super) fn start(&mut self) {
-        self.debt = if self.front == Front::Lock { Debt::Release } else { Debt::Crash };
+        if !matches!(self.debt, Debt::Result(_)) {
+            self.debt = if self.front == Front::Lock { Debt::Release } else { Debt::Crash };
+        }
         if let Some(lock) = &mut self.lock {
             lock.start();
         }
@@ -208,6 +214,43 @@ impl<'e> Claim<'e> {
             };
         }
         sleep_until(limit).await;
+    }
+
+    /// The body has returned, and its result is still to come. Commits its transaction or frees its
+    /// lock, and keeps the key. If no other result is saved, `fallback` is.
+    pub(crate) async fn await_result(&mut self, fallback: Bytes) -> Result<(), Error> {
+        if let Some(transaction) = self.transaction.clone() {
+            let Policy { lease, ttl, .. } = self.policy;
+            let committed = Record::committed(&self.record);
+            self.engine.commit(&transaction, self.write(committed.clone(), lease + ttl)).await?;
+            self.record = committed;
+            self.transaction = None;
+        }
+        self.debt = Debt::Result(fallback);
+        if let Some(mut lock) = self.lock.take() {
+            lock.pay().await;
+        }
+        Ok(())
+    }
+
+    /// Moves the claim to one that can outlive its call.
+    pub(crate) fn into_owned(mut self: Box<Self>) -> Box<Claim<'static>> {
+        Box::new(Claim {
+            engine: Cow::Owned(Engine::clone(&self.engine)),
+            seat: self.seat.hand_on(),
+            running: self.running.take(),
+            front: self.front,
+            policy: self.policy,
+            request: self.request,
+            seed: self.seed,
+            owner: self.owner,
+            vacancy: mem::take(&mut self.vacancy),
+            record: mem::take(&mut self.record),
+            staked: self.staked,
+            debt: mem::replace(&mut self.debt, Debt::Nothing),
+            transaction: self.transaction.take(),
+            lock: self.lock.take(),
+        })
     }
 
     /// Saves `result`, a record made from this claim's request. Only a transaction can fail to.
@@ -276,7 +319,7 @@ impl<'e> Claim<'e> {
 
     async fn pay(&mut self) {
         if let Some(settlement) = self.settlement()
-            && let Ok(written) = settlement.send(self.engine).await
+            && let Ok(written) = settlement.send(&self.engine).await
         {
             let tells = written && !matches!(self.debt, Debt::Withdrawal);
             self.debt = Debt::Nothing;
@@ -354,7 +397,8 @@ impl Drop for Claim<'_> {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             self.seat.publish(settlement.sighting());
-            let (engine, held) = (self.engine.clone(), (self.seat.hand_on(), self.running.take()));
+            let (engine, held) =
+                (Engine::clone(&self.engine), (self.seat.hand_on(), self.running.take()));
             runtime.spawn(async move {
                 settlement.persist(&engine).await;
                 drop(held);

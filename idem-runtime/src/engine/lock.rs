@@ -84,13 +84,15 @@ impl Engine {
 impl Claim<'_> {
     /// Takes the lock `id` for the body, and returns its fencing number. Failing frees the key.
     pub(crate) async fn lock(&mut self, id: Id) -> Result<u64, Error> {
-        let (engine, policy) = (self.engine, self.policy);
+        let (engine, policy) = (&self.engine, self.policy);
         let taken = if let Some(transaction) = &self.transaction {
             engine.lock_row(id, transaction, policy.wait).await.map(|fence| (fence, None))
         } else {
             match select(pin!(self.renew()), pin!(engine.lock(id, policy))).await {
                 Either::Left(_) => Err(Error::Locked),
-                Either::Right((lock, _)) => lock.map(|lock| (lock.attempt(), Some(lock))),
+                Either::Right((lock, _)) => {
+                    lock.map(|lock| (lock.attempt(), Some(lock.into_owned())))
+                }
             }
         };
         match taken {

@@ -129,6 +129,9 @@ impl Call<'_> {
             }
             Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
             claim if claim.is_running(*left) => Ok(Verdict::Wait),
+            Record::Claim { is_committed: true, .. } => {
+                Err(Error::NotReplayable { id: self.id, outcome: "a commit".to_owned() })
+            }
             Record::Claim { .. } if self.policy.on_crash == OnCrash::Refuse => {
                 Err(Error::OutcomeUnknown(self.id))
             }

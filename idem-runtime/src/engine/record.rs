@@ -16,6 +16,7 @@ const FREED: u8 = 3;
 
 /// The flag of a record that has a [`Seed`].
 const HAS_SEED: u8 = 1;
+const IS_COMMITTED: u8 = 2;
 
 /// The rules by which a request's digests were made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +68,8 @@ pub(crate) enum Record<'a> {
         ttl: Duration,
         front: Front,
         seed: Option<Seed>,
+        /// The body's transaction has committed, and only the rest of its response is to come.
+        is_committed: bool,
         operation: &'a str,
     },
     Result {
@@ -92,6 +95,15 @@ impl<'a> Record<'a> {
         Self::Freed { owner: rand::random(), attempts, binding: None }
     }
 
+    /// `claim`, marked as committed.
+    pub(crate) fn committed(claim: &'a Bytes) -> Bytes {
+        let mut record = Self::decode(claim);
+        if let Some(Self::Claim { is_committed, .. }) = &mut record {
+            *is_committed = true;
+        }
+        record.map_or_else(|| claim.clone(), |record| record.encode())
+    }
+
     /// The request that the key is held for, if any.
     pub(crate) fn request(&self) -> Option<Request> {
         match self {
@@ -102,8 +114,9 @@ impl<'a> Record<'a> {
 
     pub(crate) fn encode(&self) -> Bytes {
         match *self {
-            Self::Claim { request, owner, attempt, ttl, front, seed, operation } => {
-                let flags = if seed.is_some() { HAS_SEED } else { 0 };
+            Self::Claim { request, owner, attempt, ttl, front, seed, is_committed, operation } => {
+                let flags =
+                    HAS_SEED * u8::from(seed.is_some()) + IS_COMMITTED * u8::from(is_committed);
                 let seed_size = if seed.is_some() { 32 } else { 0 };
                 let mut out = request.header(CLAIM, flags, 33 + seed_size + operation.len());
                 out.put_slice(&owner);
@@ -139,7 +152,7 @@ impl<'a> Record<'a> {
         };
         let input = &mut rest;
         Some(match (kind, flags) {
-            (CLAIM, 0 | HAS_SEED) => Self::Claim {
+            (CLAIM, _) if flags & !(HAS_SEED | IS_COMMITTED) == 0 => Self::Claim {
                 request: Request::decode(format, input)?,
                 owner: sixteen(input)?,
                 attempt: input.try_get_u64().ok()?,
@@ -150,6 +163,7 @@ impl<'a> Record<'a> {
                     0 => None,
                     _ => Some(Seed::decode(Format::One, input)?),
                 },
+                is_committed: flags & IS_COMMITTED != 0,
                 operation: str::from_utf8(input).ok()?,
             },
             (RESULT, 0) => {
@@ -223,9 +237,9 @@ mod tests {
         fn records_read_back(caller: Digest, fingerprint: Digest, owner: Owner, n: u64, ms: u64, text: String) {
             let request = Request { format: Format::Two, caller, fingerprint };
             let seed = Seed { format: Format::One, caller: fingerprint, fingerprint: caller };
-            let claim = |request, seed| {
+            let claim = |request, seed: Option<Seed>| {
                 let ttl = Duration::from_millis(ms);
-                Record::Claim { request, owner, attempt: n, ttl, front: Front::Function, seed, operation: &text }
+                Record::Claim { request, owner, attempt: n, ttl, front: Front::Function, seed, is_committed: seed.is_some(), operation: &text }
             };
             for record in [
                 claim(request, Some(seed)),

@@ -4,6 +4,7 @@ mod blind;
 mod body;
 mod caller;
 mod content;
+mod encoding;
 #[doc(hidden)]
 pub(crate) mod extract;
 mod fingerprint;
@@ -21,6 +22,7 @@ mod layer;
 mod no_effect;
 pub(crate) mod problem;
 pub(crate) mod recording;
+mod stream;
 #[doc(hidden)]
 pub(crate) mod unit;
 mod version;

@@ -12,12 +12,13 @@ use axum::http::Method;
 use axum::response::Response;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
 use super::head::Head;
 use super::no_effect::Marker;
+use super::recording::Recording;
 use super::unit::Accept;
-use super::{Problem, caller, format1, problem, recording};
+use super::{Problem, caller, encoding, format1, problem, recording, stream};
 use crate::engine::Vigil;
 use crate::front::{Admission, Ending, Grant, Input, Options};
 use crate::{Error, Idempotency, ambient, observe};
@@ -71,7 +72,10 @@ impl<'a> Visit<'a> {
             match input.admit(&self.span).await {
                 Ok(Admission::Run(grant)) => Ok(grant),
                 Ok(Admission::Replay(id, payload)) => {
-                    Err(self.answer("replayed", recording::replay(id, payload)))
+                    let replay = recording::replay(id, payload);
+                    let replay =
+                        replay.and_then(|replay| encoding::check(id, replay, &self.head.headers));
+                    Err(self.answer("replayed", replay))
                 }
                 Err(Error::InProgress(_)) if self.accept.is_some() => {
                     Err(self.answer("accepted", Ok(problem::accepted())))
@@ -113,9 +117,20 @@ impl<'a> Visit<'a> {
         ending: Unrecorded,
     ) -> BoxFuture<'v, Response> {
         Box::pin(async move {
+            let limit = grant.idem.0.engine.limits.stored_size;
             let ending = match ending {
-                Ending::Keep(response, ()) if grant.claim.is_some() => {
-                    let limit = grant.idem.0.engine.limits.stored_size;
+                Ending::Keep(response, ()) if !grant.has_key => {
+                    let recording = Recording::unrecorded(response.status());
+                    Ending::Keep(recording::unmarked(response), recording)
+                }
+                Ending::Keep(response, ()) => {
+                    if stream::is_recordable(&response, limit)
+                        && let Some(claim) = grant.claim.take()
+                    {
+                        let recorded =
+                            stream::record(claim, response, limit).instrument(self.span.clone());
+                        return self.answer("ran", Box::pin(recorded).await);
+                    }
                     // The response's body is the application's code too, and may hang or panic.
                     let recorded = recording::record(response, limit);
                     let mut recorded = pin!(
@@ -124,9 +139,7 @@ impl<'a> Visit<'a> {
                     let mut watch = self.watch(&mut grant);
                     poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx))).await
                 }
-                Ending::Keep(response, ()) | Ending::Free(response) => {
-                    Ending::Free(recording::unmarked(response))
-                }
+                Ending::Free(response) => Ending::Free(recording::unmarked(response)),
                 Ending::NoEffect(mut response) => {
                     // It speaks for this body, and not for one that passed the request on to it.
                     if grant.has_key {

@@ -17,6 +17,7 @@ mod requests;
 mod results;
 mod simulation;
 mod sql;
+mod streams;
 mod urls;
 
 #[cfg(feature = "servers")]

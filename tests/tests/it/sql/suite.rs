@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::post;
@@ -154,6 +155,7 @@ async fn transactions() {
     database.run("CREATE TABLE booked (n INT)").await;
     the_ending_decides_what_commits(&database).await;
     a_hung_body_is_rolled_back(&database).await;
+    a_stream_is_recorded_after_the_commit(&database).await;
     a_lock_is_held_until_the_commit(&database).await;
     // SQLite's transaction holds the whole database, so there is no waiting for one row.
     if database.port != 0 {
@@ -212,6 +214,29 @@ async fn a_hung_body_is_rolled_back(database: &Database) {
     a.world.release();
     persist(|| a.post("/book/ok", "k")).await.ran(200);
     assert_eq!(database.count("booked").await, 1);
+}
+
+async fn a_stream_is_recorded_after_the_commit(database: &Database) {
+    #[idempotent(transaction = tx, on_crash = retry, lease = "1s")]
+    async fn streams(tx: &mut Connection, world: Counted) -> Result<Body, StatusCode> {
+        sqlx::query("INSERT INTO booked VALUES (1)").execute(tx).await.unwrap();
+        let run = async move { Ok::<_, std::io::Error>(world.effect().await.to_string()) };
+        Ok(Body::from_stream(futures_util::stream::once(run)))
+    }
+    database.run("DELETE FROM booked").await;
+    let idem = Idempotency::new(store(database, 2).await);
+    let app = App::serve(&idem, pay(post(streams))).await;
+    let first = app.post("/pay", "k").await.ran(200);
+    assert_eq!(app.post("/pay", "k").await.replays(&first).text(), "1");
+
+    // A process that is cut off in the stream has committed, so even `on_crash = retry` must refuse.
+    let pool = PoolOptions::<Db>::new().connect(&database.url).await.unwrap();
+    let cut_off = app.twin(&Idempotency::new(SqlStore::open(pool.clone()).await.unwrap())).await;
+    app.world.hold(2);
+    let _streaming = cut_off.post("/pay", "cut").open().await.unwrap();
+    pool.close().await;
+    persist(|| app.post("/pay", "cut")).await.refused(410, "not_replayable");
+    assert_eq!(database.count("booked").await, 2);
 }
 
 async fn a_lock_is_held_until_the_commit(database: &Database) {
