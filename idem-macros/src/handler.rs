@@ -8,6 +8,9 @@ use crate::expand::{Defaults, borrow_as, inside, local};
 use crate::item::{Function, cfg, condition};
 use crate::options::{OnError, Options};
 
+/// As many as axum takes.
+const MOST_EXTRACTORS: usize = 16;
+
 pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     let Function { attrs, vis, sig, .. } = function;
     let (safety, abi, fn_token, name, generics) =
@@ -46,6 +49,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
 fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStream) {
     let (private, head, buffer) = (options.private(), local("head"), options.fingerprint.is_none());
     let key = options.key_header().map_or(0, |name| name.value().len());
+    let optional = options.optional;
     let blind = |value: &Ident, ty: &dyn ToTokens| {
         let borrowed = borrow_as(value, &ty);
         options.scope.is_none().then(|| quote!(#private::blind(#borrowed);))
@@ -61,14 +65,22 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
         function.arguments().filter(|argument| !options.supplies(argument)).collect();
     let conditions: Vec<_> =
         extractors.iter().map(|extractor| condition(&extractor.attrs)).collect();
+    // `debug_handler` looks for `State` by name, and a conditional argument may not be there. Then
+    // `First` wraps nothing, and takes a place of its own if one is left.
+    let is_first_apart = extractors.len() > 1
+        && extractors.len() + usize::from(function.sig.receiver().is_some()) < MOST_EXTRACTORS
+        && (function.has_debug_handler() || conditions[0].is_some());
+    if is_first_apart {
+        parameters.extend(quote!(_: #private::First<(), #optional>,));
+    }
     for (index, PatType { attrs, pat, ty, .. }) in extractors.iter().enumerate() {
         let (value, exists, later) =
             (local(&format!("argument{index}")), &conditions[index], &conditions[index + 1..]);
         let may_be_last = later.iter().all(Option::is_some);
         // Moved whole, so that even an argument bound to `_` lives as long as the body.
-        if index == 0 && !may_be_last && !function.has_debug_handler() {
+        if index == 0 && !may_be_last && !is_first_apart {
             let exists = cfg(exists, None);
-            parameters.extend(quote!(#exists #value: #private::First<#ty>,));
+            parameters.extend(quote!(#exists #value: #private::First<#ty, #optional>,));
             bindings.extend(quote!(#exists let #private::First(mut #value) = #value;));
         } else if !later.is_empty() {
             let not_last = cfg(exists, may_be_last.then(|| quote!(any(#(#later),*))));
@@ -77,7 +89,7 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
         }
         if may_be_last {
             let last = cfg(exists, (!later.is_empty()).then(|| quote!(not(any(#(#later),*)))));
-            parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer, #key>,));
+            parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer, #key, #optional>,));
             bindings.extend(quote!(#last let #private::Seen(mut #value, #head) = #value;));
         }
         let (exists, blind) = (cfg(exists, None), blind(&value, ty));
@@ -86,7 +98,7 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
     if conditions.iter().all(Option::is_some) {
         let none = cfg(&None, (!conditions.is_empty()).then(|| quote!(not(any(#(#conditions),*)))));
         let value = local("request");
-        parameters.extend(quote!(#none #value: #private::Seen<(), #buffer, #key>));
+        parameters.extend(quote!(#none #value: #private::Seen<(), #buffer, #key, #optional>));
         bindings.extend(quote!(#none let #head = #value.1;));
     }
     (parameters, bindings)

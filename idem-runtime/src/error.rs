@@ -96,6 +96,15 @@ pub enum Error {
         /// The deepest nesting allowed.
         limit: usize,
     },
+    /// The request's HTTP body is larger than the protecting layer buffers.
+    #[error(
+        "The request is larger than the idempotency layer's limit of {limit} bytes. Send less, or \
+         have this service raise the layer's `max_body`."
+    )]
+    TooLarge {
+        /// The largest size allowed, in bytes.
+        limit: u64,
+    },
     /// One attempt ran two steps under one name, so the second would have got the first's result.
     /// Its code is `misconfigured`.
     #[error(
@@ -129,6 +138,7 @@ impl Error {
             Self::RolledBack => "rolled_back",
             Self::CommitUnknown(_) => "commit_unknown",
             Self::TooDeep { .. } => "too_deep",
+            Self::TooLarge { .. } => "too_large",
             Self::Misconfigured(_) | Self::StepNameReused => "misconfigured",
         }
     }

@@ -13,6 +13,7 @@ use tracing::Span;
 use crate::engine::{Begun, Call, Claim, Format, Format1, Front, Policy, Request, Vigil};
 use crate::identity::{ANY, Digest, Hasher, Json, Scope, Value};
 use crate::json::Equality;
+use crate::store::StoreError;
 use crate::store::transaction::Transaction;
 use crate::{Attempt, Error, Id, Idempotency, observe};
 
@@ -286,6 +287,16 @@ impl Grant<'_> {
             claim.bind();
         }
         ending.conclude(claim).await
+    }
+
+    /// Leaves the key as it was found, and fails unless the store has that.
+    pub(crate) async fn withdraw(self) -> Result<(), Error> {
+        let Some(mut claim) = self.claim else { return Ok(()) };
+        claim.withdraw().await;
+        match claim.is_settled() {
+            true => Ok(()),
+            false => Err(StoreError::refused("the layer's claim could not be withdrawn").into()),
+        }
     }
 
     /// The name of the outcome of a call that ran.

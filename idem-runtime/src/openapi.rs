@@ -101,8 +101,8 @@ mod with_aide {
         };
     }
 
-    transparent!(First);
-    transparent!(Seen, BUFFER: bool, KEY: usize);
+    transparent!(First, OPTIONAL: bool);
+    transparent!(Seen, BUFFER: bool, KEY: usize, OPTIONAL: bool);
 
     macro_rules! transparent_output {
         ($wrapper:ident) => {

@@ -290,9 +290,9 @@ impl<'e> Claim<'e> {
         self.settle(Debt::Withdrawal).await;
     }
 
-    /// Like `withdraw`, in the background.
-    pub(crate) fn abandon(mut self) {
-        self.debt = Debt::Withdrawal;
+    /// Whether the store has been told all that it must be.
+    pub(crate) fn is_settled(&self) -> bool {
+        matches!(self.debt, Debt::Nothing)
     }
 
     /// Puts back the lapsed claim that this one took over, for its owner or a later retry.

@@ -11,8 +11,8 @@ use futures_util::future::BoxFuture;
 use http_body_util::LengthLimitError;
 
 use super::body;
+use super::handover::Handover;
 use super::head::Head;
-use super::layer::Handover;
 
 /// A handler's last extractor, with what idem needs of the request. Wrapping takes none of axum's
 /// sixteen places.
@@ -20,18 +20,23 @@ use super::layer::Handover;
 /// With `BUFFER` off the body is not read. `KEY` is the length of the key header's name, which is
 /// as much of a string as a type can carry, and enough to leave most headers uncopied.
 #[derive(Debug)]
-pub struct Seen<T, const BUFFER: bool, const KEY: usize>(pub T, pub Box<Head>);
+pub struct Seen<T, const BUFFER: bool, const KEY: usize, const OPTIONAL: bool>(
+    pub T,
+    pub Box<Head>,
+);
 
-/// A handler's first extractor, if it has several. It takes over from the protecting layer before
+/// A handler's first extractor, if it has several. It tells the protecting layer of the handler before
 /// any can reject the request, which the layer would record.
 #[derive(Debug)]
-pub struct First<T>(pub T);
+pub struct First<T, const OPTIONAL: bool>(pub T);
 
-impl<S: Sync, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
+impl<S: Sync, T: FromRequestParts<S>, const OPTIONAL: bool> FromRequestParts<S>
+    for First<T, OPTIONAL>
+{
     type Rejection = T::Rejection;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, T::Rejection> {
-        Handover::take_from(&parts.extensions);
+        Handover::reach(&parts.extensions, OPTIONAL);
         T::from_request_parts(parts, state).await.map(Self)
     }
 }
@@ -44,7 +49,8 @@ pub enum ViaParts {}
 #[derive(Debug)]
 pub enum ViaBody {}
 
-impl<S, T, const BUFFER: bool, const KEY: usize> FromRequest<S, ViaParts> for Seen<T, BUFFER, KEY>
+impl<S, T, const BUFFER: bool, const KEY: usize, const OPTIONAL: bool> FromRequest<S, ViaParts>
+    for Seen<T, BUFFER, KEY, OPTIONAL>
 where
     S: Send + Sync,
     T: FromRequestParts<S> + Send,
@@ -53,7 +59,7 @@ where
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
         let (mut parts, body) = request.into_parts();
-        let mut head = head(&mut parts, KEY);
+        let mut head = Head::new(&mut parts, KEY, OPTIONAL);
         // It may be the one that authenticates, so it runs before any of the body is read.
         let value =
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
@@ -64,7 +70,8 @@ where
     }
 }
 
-impl<S, T, const BUFFER: bool, const KEY: usize> FromRequest<S, ViaBody> for Seen<T, BUFFER, KEY>
+impl<S, T, const BUFFER: bool, const KEY: usize, const OPTIONAL: bool> FromRequest<S, ViaBody>
+    for Seen<T, BUFFER, KEY, OPTIONAL>
 where
     S: Send + Sync,
     T: FromRequest<S>,
@@ -72,7 +79,7 @@ where
     type Rejection = Response;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
-        let (mut request, mut head) = see(request, BUFFER, KEY);
+        let (mut request, mut head) = see(request, BUFFER, KEY, OPTIONAL);
         if BUFFER {
             buffer_in_place(&mut request, &mut head).await?;
         }
@@ -83,14 +90,14 @@ where
     }
 }
 
-pub(super) fn head(request: &mut Parts, key_length: usize) -> Box<Head> {
-    Handover::take_from(&request.extensions);
-    Head::new(request, key_length)
-}
-
-fn see(request: Request, buffers: bool, key_length: usize) -> (Request, Box<Head>) {
+fn see(
+    request: Request,
+    buffers: bool,
+    key_length: usize,
+    is_optional: bool,
+) -> (Request, Box<Head>) {
     let (mut parts, body) = request.into_parts();
-    let head = head(&mut parts, key_length);
+    let head = Head::new(&mut parts, key_length, is_optional);
     let request = Request::from_parts(parts, body);
     (if buffers { request.with_limited_body() } else { request }, head)
 }

@@ -41,7 +41,7 @@ pub async fn handle<R, Body: Future<Output = Ran<R>>>(
         })
         .await
     };
-    Answer::new(visit.conclude(grant, ending).await)
+    Answer::new(visit.conclude(grant, ending.unwrap_or(Ending::Interrupted)).await)
 }
 
 /// What the body of a handler that returns `R` came to.

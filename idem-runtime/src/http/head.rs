@@ -7,6 +7,7 @@ use axum::http::{Method, Uri, request::Parts};
 use bytes::Bytes;
 use futures_util::FutureExt;
 
+use super::handover::Handover;
 use super::headers::{Headers, Role};
 use super::{caller, fingerprint, format1, key};
 use crate::engine::{Format, Front};
@@ -30,10 +31,12 @@ pub struct Head {
     pub(super) headers: Headers,
     pub(super) body: Bytes,
     pub(super) layered: Option<Idempotency>,
+    /// From a protecting layer around this call.
+    pub(super) handover: Option<Handover>,
 }
 
 impl Head {
-    pub(super) fn new(request: &mut Parts, key_length: usize) -> Box<Self> {
+    pub(super) fn new(request: &mut Parts, key_length: usize, is_optional: bool) -> Box<Self> {
         let route = request.extensions.get().map(MatchedPath::as_str);
         let operation = operation(operation_method(&request.method), route.unwrap_or_default());
         let has_route = route.is_some();
@@ -54,6 +57,7 @@ impl Head {
             mount: if has_route { None } else { extensions.get().cloned() },
             headers: Headers::new(request, key_length),
             body: Bytes::new(),
+            handover: Handover::reach(extensions, is_optional).cloned(),
             layered: ambient::scoped().or_else(|| extensions.get().cloned()),
         })
     }

@@ -5,26 +5,28 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::RequestExt;
-use axum::extract::{MatchedPath, NestedPath, Request};
-use axum::http::{Extensions, HeaderName, request::Parts};
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::Request;
+use axum::http::{HeaderName, request::Parts};
 use axum::response::{IntoResponse, Response};
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, stream};
+use http_body_util::Limited;
 use serde::Serialize;
 use tower_service::Service;
-use tracing::Instrument;
 
 use super::extract;
 use super::handler::Answer;
+use super::handover::Handover;
+use super::head::Head;
 use super::unit::Unit;
-use super::visit::Visit;
+use super::visit::{Unrecorded, Visit};
 use crate::engine::Policy;
-use crate::front::{Ending, Fingerprint, Key, Options, Source};
+use crate::front::{Ending, Fingerprint, Key, Options};
 use crate::identity::{Scope, Value};
 use crate::{Error, Idempotency, ambient};
 
@@ -61,6 +63,7 @@ pub struct ProtectLayer {
     callers: Callers,
     header: HeaderName,
     optional: bool,
+    max_body: Option<usize>,
     policy: Policy,
     retry_if: Predicate,
     unknown_if: Predicate,
@@ -87,6 +90,7 @@ impl Idempotency {
             callers,
             header: HeaderName::from_static("idempotency-key"),
             optional: false,
+            max_body: None,
             policy: Policy::DEFAULT,
             retry_if: Arc::clone(&never),
             unknown_if: never,
@@ -103,6 +107,12 @@ impl ProtectLayer {
     /// Passes a request with no key through, unprotected and unbuffered.
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// The largest request with a key, in bytes, since the layer buffers it. By default it is axum's
+    /// `DefaultBodyLimit` outside the layer, or 2 MiB. A route's own limit still holds inside.
+    pub fn max_body(self, bytes: usize) -> Self {
+        Self { max_body: Some(bytes), ..self }
     }
 
     /// How long a result is kept; 24 hours by default.
@@ -126,8 +136,11 @@ impl ProtectLayer {
     }
 
     async fn serve<S: Inner>(&self, mut inner: S, request: Request) -> Response {
+        if self.optional && !request.headers().contains_key(&self.header) {
+            return inner.respond(request).await;
+        }
         let (mut parts, body) = request.into_parts();
-        let mut head = extract::head(&mut parts, self.header.as_str().len());
+        let mut head = Head::new(&mut parts, self.header.as_str().len(), false);
         // The layer's operations are apart from the attribute's.
         head.operation.insert_str(0, "layer ");
         let options = Options {
@@ -137,84 +150,70 @@ impl ProtectLayer {
             policy: self.policy,
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
-        let handover = Handover::new(&parts.extensions);
-        parts.extensions.insert(handover.clone());
+        let handover = Handover::offer(&mut parts.extensions);
         let mut request = Request::from_parts(parts, body);
-        if head.header(self.header.as_str()).is_ok_and(|key| key.is_none()) {
-            if self.optional {
-                return inner.respond(request).await;
-            }
-        } else {
-            request = request.with_limited_body();
-            if let Err(unread) = extract::buffer_in_place(&mut request, &mut head).await {
-                return unread.into();
+        // Without a key the request is refused anyway.
+        if request.headers().contains_key(&self.header) {
+            request = self.limited(request);
+            match extract::buffer_in_place(&mut request, &mut head).await {
+                Ok(()) => {}
+                Err(unread) if unread.is_too_large() => {
+                    let limit = self.limit(request);
+                    return Visit::of_layer(&head, &options).refuse(Error::TooLarge { limit });
+                }
+                Err(unread) => return unread.into(),
             }
         }
 
-        let visit = Visit::new(&head, &options, None);
+        let visit = Visit::of_layer(&head, &options);
         let mut grant = match visit.admit().await {
             Ok(grant) => grant,
             Err(response) => return response,
         };
         let mut response = pin!(async { inner.respond(request).await });
-        let mut handed_over = None;
-        let mut poll_inner = |cx: &mut Context<'_>| {
-            let poll = response.as_mut().poll(cx);
-            if handover.is_taken() {
-                handed_over = Some(poll);
-                // Any ending stops the watch, and this one is not used.
-                return Poll::Ready(Ending::Interrupted);
+        let ending = {
+            let mut wanted = pin!(handover.wanted());
+            let mut poll_inner = |cx: &mut Context<'_>| match response.as_mut().poll(cx) {
+                Poll::Ready(response) => Poll::Ready(Some(self.judge(&visit, &handover, response))),
+                Poll::Pending => wanted.as_mut().poll(cx).map(|()| None),
+            };
+            let mut watch = visit.watch(&mut grant);
+            poll_fn(move |cx| watch.poll(cx, &mut poll_inner)).await
+        };
+        match ending.unwrap_or(Some(Ending::Interrupted)) {
+            Some(ending) => {
+                handover.finish(Ok(()));
+                visit.conclude(grant, ending).await
             }
-            poll.map(|response| match (self.unknown_if)(&response) {
-                true => Ending::Interrupted,
-                false => visit.judge(response, false, &mut &*self.retry_if),
-            })
-        };
-        let mut watch = visit.watch(&mut grant);
-        let ending = poll_fn(move |cx| watch.poll(cx, &mut poll_inner)).await;
-        let Some(poll) = handed_over else { return visit.conclude(grant, ending).await };
-        grant.claim.take().into_iter().for_each(|claim| claim.abandon());
-        match poll {
-            Poll::Ready(response) => response,
-            Poll::Pending => response.instrument(visit.span.clone()).await,
-        }
-    }
-}
-
-/// How an `#[idempotent]` handler tells the layer that it protects itself.
-///
-/// No layer can know that before it calls the handler. So the layer claims under an id of its own,
-/// and withdraws when it hears this.
-#[derive(Clone)]
-pub(super) struct Handover {
-    is_taken: Arc<AtomicBool>,
-    /// The route that the layer is on, if it is inside a router.
-    route: Option<MatchedPath>,
-}
-
-impl Handover {
-    fn new(request: &Extensions) -> Self {
-        Self { is_taken: Arc::default(), route: request.get().cloned() }
-    }
-
-    pub(super) fn take_from(request: &Extensions) {
-        let Some(Self { is_taken, route }) = request.get() else { return };
-        // A request that was routed again may have come through a handler that the layer protects.
-        // Each router adds to the matched path, and `nest_service` is known to have no handler.
-        let (matched, nest) =
-            (request.get().map(MatchedPath::as_str), request.get().map(NestedPath::as_str));
-        let is_direct = |route: &str| {
-            matched == Some(route)
-                || nest
-                    .is_some_and(|nest| nest.trim_end_matches('/') == route.trim_end_matches('/'))
-        };
-        if route.as_ref().map(MatchedPath::as_str).is_none_or(is_direct) {
-            is_taken.store(true, Relaxed);
+            None => {
+                handover.finish(grant.withdraw().await);
+                response.await
+            }
         }
     }
 
-    fn is_taken(&self) -> bool {
-        self.is_taken.load(Relaxed)
+    fn judge(&self, visit: &Visit<'_>, handover: &Handover, response: Response) -> Unrecorded {
+        if handover.is_reached() {
+            // An extractor has rejected the request.
+            Ending::NoEffect(response)
+        } else if (self.unknown_if)(&response) {
+            Ending::Interrupted
+        } else {
+            visit.judge(response, false, &mut &*self.retry_if)
+        }
+    }
+
+    fn limited(&self, request: Request) -> Request {
+        match self.max_body {
+            Some(limit) => request.map(|body| Body::new(Limited::new(body, limit))),
+            None => request.with_limited_body(),
+        }
+    }
+
+    /// The limit on `request`. axum keeps its own private, but it shows on a body of unknown size.
+    fn limit(&self, request: Request) -> u64 {
+        let endless = Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
+        self.limited(request.map(|_| endless)).body().size_hint().upper().unwrap_or(u64::MAX)
     }
 }
 

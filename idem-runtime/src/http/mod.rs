@@ -13,6 +13,7 @@ mod format1;
 pub mod fuzz;
 #[doc(hidden)]
 pub(crate) mod handler;
+mod handover;
 #[doc(hidden)]
 mod head;
 mod headers;

@@ -44,6 +44,7 @@ impl Problem {
             }
             Error::InProgress(_) | Error::Locked => StatusCode::CONFLICT,
             Error::NotReplayable { .. } => StatusCode::GONE,
+            Error::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Error::KeyReused(_) | Error::CallerMismatch(_) | Error::TokenInvalid => {
                 StatusCode::UNPROCESSABLE_ENTITY
             }

@@ -10,7 +10,6 @@ use std::task::{Context, Poll};
 
 use axum::http::Method;
 use axum::response::Response;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tracing::{Instrument, Span};
 
@@ -18,7 +17,7 @@ use super::head::Head;
 use super::no_effect::Marker;
 use super::recording::Recording;
 use super::unit::Accept;
-use super::{Problem, caller, encoding, format1, problem, recording, stream};
+use super::{Problem, caller, encoding, format1, handover, problem, recording, stream};
 use crate::engine::Vigil;
 use crate::front::{Admission, Ending, Grant, Input, Options};
 use crate::{Error, Idempotency, ambient, observe};
@@ -30,13 +29,18 @@ pub(super) struct Visit<'a> {
     head: &'a Head,
     options: &'a Options,
     accept: Option<Accept>,
-    pub(super) span: Span,
+    is_layer: bool,
+    span: Span,
 }
 
 impl<'a> Visit<'a> {
     pub(super) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
         let span = observe::span(options.name.unwrap_or(&head.operation));
-        Self { head, options, accept, span }
+        Self { head, options, accept, is_layer: false, span }
+    }
+
+    pub(super) fn of_layer(head: &'a Head, options: &'a Options) -> Self {
+        Self { is_layer: true, ..Self::new(head, options, None) }
     }
 
     fn operation(&self) -> &'a str {
@@ -60,6 +64,13 @@ impl<'a> Visit<'a> {
         Box::pin(async {
             let idem = self.idem().map_err(|error| self.refuse(error))?;
             let mut input = self.input(idem);
+            if let Some(handover) = &self.head.handover {
+                if self.options.optional && input.key().is_ok_and(|key| key.is_blank()) {
+                    handover.decline();
+                } else {
+                    Box::pin(handover.accept()).await.map_err(|error| self.refuse(error))?;
+                }
+            }
             let own_operation;
             if self.head.method == Method::HEAD && self.options.name.is_none() {
                 own_operation = input.operation.replacen("GET", "HEAD", 1);
@@ -69,7 +80,11 @@ impl<'a> Visit<'a> {
                     input = apart;
                 }
             }
-            match input.admit(&self.span).await {
+            let admitted = match self.is_layer {
+                true => Box::pin(handover::admit(&input, &self.span)).await,
+                false => input.admit(&self.span).await,
+            };
+            match admitted {
                 Ok(Admission::Run(grant)) => Ok(grant),
                 Ok(Admission::Replay(id, payload)) => {
                     let replay = recording::replay(id, payload);
@@ -132,12 +147,13 @@ impl<'a> Visit<'a> {
                         return self.answer("ran", Box::pin(recorded).await);
                     }
                     // The response's body is the application's code too, and may hang or panic.
-                    let recorded = recording::record(response, limit);
-                    let mut recorded = pin!(
-                        recorded.map(|(response, recording)| Ending::Keep(response, recording))
-                    );
+                    let mut recorded = pin!(recording::record(response, limit));
                     let mut watch = self.watch(&mut grant);
-                    poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx))).await
+                    poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx)))
+                        .await
+                        .map_or(Ending::Interrupted, |(response, recording)| {
+                            Ending::Keep(response, recording)
+                        })
                 }
                 Ending::Free(response) => Ending::Free(recording::unmarked(response)),
                 Ending::NoEffect(mut response) => {
@@ -159,7 +175,7 @@ impl<'a> Visit<'a> {
         response.unwrap_or_else(|error| self.refuse(error))
     }
 
-    fn refuse(&self, error: Error) -> Response {
+    pub(super) fn refuse(&self, error: Error) -> Response {
         observe::refusal(&self.span, self.label(), &error);
         let idem = self.idem().ok();
         let mut problem = Problem::from(error);
@@ -195,15 +211,16 @@ pub(super) struct Watch<'w> {
 }
 
 impl Watch<'_> {
-    pub(super) fn poll<P>(
+    /// Gives `None` for an interruption.
+    pub(super) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
-        code: &mut dyn FnMut(&mut Context<'_>) -> Poll<Ending<Response, P>>,
-    ) -> Poll<Ending<Response, P>> {
+        code: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Option<T>> {
         let caught = |cx: &mut Context<'_>| {
             match observe::within(self.span, || catch_unwind(AssertUnwindSafe(|| code(cx)))) {
-                Ok(poll) => poll,
-                Err(_) if self.has_claim => Poll::Ready(Ending::Interrupted),
+                Ok(poll) => poll.map(Some),
+                Err(_) if self.has_claim => Poll::Ready(None),
                 // With no key there is nothing to settle, so the panic is the application's as usual.
                 Err(panic) => resume_unwind(panic),
             }
@@ -212,6 +229,6 @@ impl Watch<'_> {
         if poll.is_pending() {
             self.accept.take_if(|alarm| alarm.as_mut().poll(cx).is_ready());
         }
-        poll.map(|ending| ending.unwrap_or(Ending::Interrupted))
+        poll.map(Option::flatten)
     }
 }

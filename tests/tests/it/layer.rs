@@ -8,7 +8,10 @@ use axum::routing::any;
 use futures_util::future::join_all;
 use idem_runtime::Idempotency;
 use idem_runtime::http::{Callers, ProtectLayer};
+use idem_runtime::store::MemoryStore;
 use idem_tests::app::{App, World};
+use idem_tests::hooked::{Fate, Hooked};
+use idem_tests::until;
 use tower::Service;
 
 use crate::{Counted, counted, pay, plain, settle};
@@ -128,7 +131,7 @@ async fn a_nested_service_is_protected_by_its_own_options() {
     }
 }
 
-/// With one thread and no socket, the retry comes before the layer's withdrawal is written.
+/// With one thread and no socket, the retry comes before any background work.
 #[tokio::test]
 async fn a_rejected_request_can_be_corrected_at_once() {
     #[idem_runtime::idempotent]
@@ -140,4 +143,91 @@ async fn a_rejected_request_can_be_corrected_at_once() {
         let request = request.header("content-type", "application/json").body(body.to_owned());
         assert_eq!(router.call(request.unwrap()).await.unwrap().status(), status);
     }
+}
+
+#[tokio::test]
+async fn whatever_is_optional_inside_it_leaves_a_request_without_that_key_to_it() {
+    let idem = Idempotency::memory();
+    let inner = idem.protect(Callers::global()).header("x-key".parse().unwrap()).optional();
+    let router = pay(any(plain).layer(inner))
+        .route("/own", counted!(optional, key = header("x-key")))
+        .route("/locked", counted!(optional, key = header("x-key"), lock = "stock"));
+    let app = App::serve(&idem, router.route_layer(idem.protect(Callers::global()))).await;
+    for path in ["/pay", "/own", "/locked"] {
+        let first = app.post(path, "k").await.ran(200);
+        app.post(path, "k").await.replays(&first);
+
+        let first = app.post(path, "outer 1").header("x-key", "inner").await.ran(200);
+        app.post(path, "outer 2").header("x-key", "inner").await.replays(&first);
+    }
+    assert_eq!(app.runs(), 6);
+}
+
+#[tokio::test]
+async fn no_rejection_of_a_handler_with_the_attribute_uses_a_key() {
+    use idem_runtime::http::IfMatch;
+    #[idem_runtime::idempotent]
+    #[axum::debug_handler]
+    async fn debugged(_: IfMatch, _: idem_runtime::Attempt, _: String) {}
+    #[idem_runtime::idempotent]
+    async fn conditional(#[cfg(false)] _: Method, _: IfMatch, _: String) {}
+    #[idem_runtime::idempotent(optional)]
+    async fn optional(_: IfMatch, _: String) {}
+
+    for handler in [any(debugged), any(conditional), any(optional)] {
+        let idem = Idempotency::memory();
+        let app = App::serve(&idem, pay(handler).layer(idem.protect(Callers::global()))).await;
+        app.post("/pay", "k").await.refused(428, "version_required");
+        app.post("/pay", "k").header("if-match", "1").await.ran(200);
+    }
+}
+
+#[tokio::test]
+async fn its_refusal_of_a_large_request_names_its_limit() {
+    let idem = Idempotency::memory();
+    let route = any(plain).layer(axum::extract::DefaultBodyLimit::max(50 << 20));
+    let app = App::serve(&idem, pay(route.clone()).layer(idem.protect(Callers::global()))).await;
+    let large = app.post("/pay", "k").body("a/b", vec![b'x'; (2 << 20) + 1]);
+    let refusal = large.await.refused(413, "too_large");
+    assert!(refusal.text().contains("2097152") && refusal.text().contains("max_body"));
+    assert_eq!(app.runs(), 0);
+
+    let app =
+        App::serve(&idem, pay(route).layer(idem.protect(Callers::global()).max_body(3 << 20)))
+            .await;
+    let send = |size| app.post("/pay", "k").body("a/b", vec![b'x'; size]);
+    assert!(send((3 << 20) + 1).await.refused(413, "too_large").text().contains("3145728"));
+    send(3 << 20).await.ran(200);
+}
+
+#[tokio::test]
+async fn a_handler_with_the_attribute_starts_only_once_the_store_has_the_withdrawal() {
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let app = App::serve(&idem, pay(counted!()).layer(idem.protect(Callers::global()))).await;
+    store.cut_after_claim();
+    app.post("/pay", "k").await.refused(503, "store_unavailable");
+    assert_eq!(app.runs(), 0);
+    store.heal();
+    settle(&idem).await;
+    app.post("/pay", "k").await.ran(200);
+}
+
+#[tokio::test]
+async fn its_own_claim_does_not_refuse_what_the_attribute_would_take() {
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    let route = counted!(fingerprint = none);
+    let app = App::serve(&idem, pay(route).layer(idem.protect(Callers::global()))).await;
+    // The first request's withdrawal is held up until the second has met its claim.
+    let (met, meeting) = tokio::sync::oneshot::channel::<()>();
+    let mut meeting = Some(meeting);
+    store.on_write(move |write| match meeting.take_if(|_| !write.claim) {
+        Some(meeting) => Fate::After(Box::pin(async { meeting.await.unwrap() })),
+        None => Fate::Pass,
+    });
+    let first = app.post("/pay", "k").json(1).spawn();
+    until("the withdrawal", async || store.calls() == 2).await;
+    let second = app.post("/pay", "k").json(2).spawn();
+    until("the second request", async || store.calls() > 2 || second.is_finished()).await;
+    met.send(()).unwrap();
+    assert_eq!([first.await.unwrap().text(), second.await.unwrap().text()], ["1", "1"]);
 }

@@ -1,0 +1,117 @@
+//! How the protecting layer leaves a request to a handler that protects itself.
+//!
+//! No layer can see what it wraps, so it has to claim the key before it calls anything. When the
+//! request reaches an annotated handler, or another protecting layer, the layer withdraws that claim.
+//! The handler does not claim its own until the store has the withdrawal, so nothing that it does,
+//! and no crash in it, meets the layer's record.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use axum::extract::{MatchedPath, NestedPath};
+use axum::http::Extensions;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep};
+use tracing::Span;
+
+use crate::Error;
+use crate::engine::Record;
+use crate::front::{Admission, Input};
+
+/// The longest that a handover is taken to last.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(super) struct Handover(Arc<Shared>);
+
+struct Shared {
+    /// The route that the layer is on, if it is inside a router.
+    route: Option<MatchedPath>,
+    /// The request is with the handler's extractors, whose rejections use no key.
+    is_reached: AtomicBool,
+    wanted: SetOnce<()>,
+    withdrawn: SetOnce<Result<(), Error>>,
+}
+
+/// The layer's side.
+impl Handover {
+    pub(super) fn offer(request: &mut Extensions) -> Self {
+        let handover = Self(Arc::new(Shared {
+            route: request.get().cloned(),
+            is_reached: AtomicBool::new(false),
+            wanted: SetOnce::new(),
+            withdrawn: SetOnce::new(),
+        }));
+        request.insert(handover.clone());
+        handover
+    }
+
+    pub(super) fn is_reached(&self) -> bool {
+        self.0.is_reached.load(SeqCst)
+    }
+
+    pub(super) async fn wanted(&self) {
+        self.0.wanted.wait().await;
+    }
+
+    /// Lets the handler go on, or gives it the reason why it cannot.
+    pub(super) fn finish(&self, withdrawn: Result<(), Error>) {
+        _ = self.0.withdrawn.set(withdrawn);
+    }
+}
+
+/// The handler's side.
+impl Handover {
+    /// Tells the layer around the request, if there is one, that it has reached a handler. An
+    /// optional handler does not know yet whether it has a key.
+    pub(super) fn reach(request: &Extensions, is_optional: bool) -> Option<&Self> {
+        let handover = request.get::<Self>().filter(|offer| !offer.was_forwarded(request))?;
+        handover.0.is_reached.store(true, SeqCst);
+        if !is_optional {
+            _ = handover.0.wanted.set(());
+        }
+        Some(handover)
+    }
+
+    /// Waits until the layer has withdrawn its claim.
+    pub(super) async fn accept(&self) -> Result<(), Error> {
+        _ = self.0.wanted.set(());
+        self.0.withdrawn.wait().await.clone()
+    }
+
+    /// The handler has no key, so the layer's stays in force.
+    pub(super) fn decline(&self) {
+        self.0.is_reached.store(false, SeqCst);
+    }
+
+    /// Whether the layer's route passed the request to another router. That may be the work of a
+    /// plain handler, which only the layer protects. `nest_service` is known to have no handler.
+    fn was_forwarded(&self, request: &Extensions) -> bool {
+        let Some(route) = self.0.route.as_ref().map(MatchedPath::as_str) else { return false };
+        let is_nested_here =
+            |nest: &NestedPath| nest.as_str().trim_end_matches('/') == route.trim_end_matches('/');
+        request.get().map(MatchedPath::as_str) != Some(route)
+            && !request.get().is_some_and(is_nested_here)
+    }
+}
+
+/// Admits a call of the layer. A claim for another caller or request may be about to be withdrawn,
+/// for a handler to whose options the two do not conflict. So it is given a moment to go.
+pub(super) async fn admit<'a>(input: &Input<'a, '_>, span: &Span) -> Result<Admission<'a>, Error> {
+    let mut admitted = input.admit(span).await;
+    let mut deadline = None;
+    let mut pause = Duration::from_millis(2);
+    while let Err(Error::KeyReused(id) | Error::CallerMismatch(id)) = admitted {
+        let entry = Box::pin(input.idem.0.engine.read(id)).await?;
+        let record = entry.as_ref().and_then(|entry| Record::decode(&entry.value));
+        let deadline = *deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
+        if matches!(record, Some(Record::Result { .. })) || Instant::now() >= deadline {
+            break;
+        }
+        Box::pin(sleep(pause.mul_f32(rand::random()))).await;
+        pause = (pause * 2).min(PATIENCE / 10);
+        admitted = Box::pin(input.admit(span)).await;
+    }
+    admitted
+}
