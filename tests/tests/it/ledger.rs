@@ -136,3 +136,29 @@ async fn a_transaction_killed_after_its_charge_keeps_its_derived_key() {
         assert_eq!(charges, vec![charges[0].clone(); 2]);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_transaction_killed_under_the_layer_runs_on_its_retry() {
+    for (database, calls) in [(Database::sqlite().await, 1), (Database::postgres().await, 30)] {
+        database.run("CREATE TABLE booked (n INT)").await;
+        let ledger = Ledger::default();
+        let [mut a, b] = banks(&database.url, &ledger).await;
+        for key in 0..calls {
+            tokio::spawn(a.post("/layered", &key.to_string()).attempt());
+        }
+        ledger.started("booking").await;
+        let store = idem_runtime::Idempotency::connect(&database.url).await.unwrap();
+        until("the layer to withdraw every claim", async || {
+            let records = store.scan().next_page().await.unwrap().unwrap();
+            let is_free = |record: &&Inspected| record.state == State::Free;
+            records.iter().filter(is_free).count() == calls
+        })
+        .await;
+        a.process.kill();
+        ledger.release();
+        for key in 0..calls {
+            persist(|| b.post("/layered", &key.to_string())).await.ran(200);
+        }
+        assert_eq!(database.count("booked").await, calls as i64);
+    }
+}

@@ -3,6 +3,7 @@
 pub(crate) mod database;
 pub(crate) mod dialect;
 mod open;
+mod pools;
 mod rows;
 mod transaction;
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
@@ -19,6 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use self::database::{Argument, Database, Driver, Statement};
 use self::dialect::{Dialect, Statements};
+use self::pools::Pools;
 use self::rows::Call;
 use super::queue::{self, Batch, Batches, Queue};
 use super::transaction::Transactions;
@@ -37,7 +39,8 @@ type Answer = Result<Option<Entry>, StoreError>;
 
 /// Keeps records in the table `idem_records`. Clones share the pool.
 ///
-/// It holds a connection only for its own statements, unless the body takes a `transaction`.
+/// The pool's connections go to `transaction` bodies. For its own statements the store opens up to
+/// five more, with the pool's settings.
 ///
 /// ```no_run
 /// # use idem_runtime::{Idempotency, store::SqlStore};
@@ -51,7 +54,7 @@ pub struct SqlStore<DB: Database> {
 }
 
 struct Table<DB: Driver> {
-    pool: Pool<DB>,
+    pools: Pools<DB>,
     sql: Statements,
     /// SQLite has one writer at a time, and makes the others sleep and poll. Here they queue.
     writer: Option<Arc<Semaphore>>,
@@ -61,7 +64,7 @@ impl<DB: Database> SqlStore<DB> {
     fn start(pool: Pool<DB>, sql: Statements) -> Self {
         let writer = (sql.dialect == Dialect::Sqlite).then(|| Arc::new(Semaphore::new(1)));
         let lanes = if writer.is_some() { 1 } else { LANES };
-        let table = Arc::new(Table { pool, sql, writer });
+        let table = Arc::new(Table { pools: Pools::new(pool), sql, writer });
         let (queue, batches) = queue::new(lanes, MAX_ROWS, |call| match call {
             Call::Write(write) => write.value.len(),
             Call::Read(_) => 0,
@@ -111,7 +114,7 @@ async fn purge_forever<DB: Driver>(table: Weak<Table<DB>>) {
     loop {
         // Spread out, so that processes which start together do not purge together.
         sleep(PURGE_EVERY.mul_f32(rand::random_range(0.5..1.5))).await;
-        let Some(table) = table.upgrade().filter(|table| !table.pool.is_closed()) else { return };
+        let Some(table) = table.upgrade().filter(|table| !table.pools.is_closed()) else { return };
         if let Err(cause) = table.purge().await {
             tracing::warn!(%cause, "cannot purge expired records");
         }
@@ -124,7 +127,7 @@ impl<DB: Driver> Table<DB> {
     }
 
     async fn answer(&self, calls: &[Call]) -> Result<Vec<Option<Entry>>, StoreError> {
-        let ready = timeout(TIMEOUT, async { (self.turn().await, self.pool.acquire().await) });
+        let ready = timeout(TIMEOUT, async { (self.turn().await, self.pools.own().await) });
         let (_turn, connection) =
             ready.await.map_err(|_| StoreError::refused("no connection came free"))?;
         let mut connection = connection.map_err(StoreError::refused)?;
@@ -139,7 +142,7 @@ impl<DB: Driver> Table<DB> {
 
     async fn ids(&self, after: &[u8], only_expired: bool) -> sqlx::Result<Vec<Id>> {
         let statement = Statement::new(self.sql.page(only_expired), [Argument::Bytes(after)])?;
-        let rows = DB::fetch(&mut *self.pool.acquire().await?, statement).await?;
+        let rows = DB::fetch(&mut *self.pools.own().await?, statement).await?;
         Ok(rows
             .iter()
             .filter_map(|row| DB::columns(row).ok()?.0.try_into().ok())
@@ -157,7 +160,7 @@ impl<DB: Driver> Table<DB> {
                     ids.iter().map(|id| Argument::Bytes(id.as_bytes())),
                 )?;
                 let _turn = self.turn().await;
-                purged += DB::execute(&mut *self.pool.acquire().await?, statement).await?;
+                purged += DB::execute(&mut *self.pools.own().await?, statement).await?;
             }
             if ids.len() < MAX_ROWS {
                 return Ok(purged);
@@ -195,7 +198,7 @@ impl<DB: Database> Store for SqlStore<DB> {
     async fn check(&self) -> Result<Vec<Finding>, StoreError> {
         let (sql, fix) = self.table.sql.undurable();
         let rows = async {
-            DB::fetch(&mut *self.table.pool.acquire().await?, Statement::new(sql.to_owned(), [])?)
+            DB::fetch(&mut *self.table.pools.own().await?, Statement::new(sql.to_owned(), [])?)
                 .await
         };
         Ok(vec![match rows.await.map_err(StoreError::refused)?.is_empty() {

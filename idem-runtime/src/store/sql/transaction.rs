@@ -30,8 +30,7 @@ impl<DB: Driver> Table<DB> {
         for has_tried in [false, true, true] {
             if let Some(sql) = if has_tried { Some(self.sql.select(1)) } else { probe.take() } {
                 let found =
-                    match rows::select::<DB>(&mut *self.pool.acquire().await?, sql, &[claim.id])
-                        .await
+                    match rows::select::<DB>(&mut *self.pools.own().await?, sql, &[claim.id]).await
                     {
                         Err(error) if is_conflict(&error) => return Ok(Began::Busy),
                         found => found?.remove(&claim.id),
@@ -46,7 +45,7 @@ impl<DB: Driver> Table<DB> {
                 }
             }
             let turn = self.turn().await;
-            let mut transaction = self.pool.begin_with(self.sql.begin()).await?;
+            let mut transaction = self.pools.bodies.begin_with(self.sql.begin()).await?;
             match rows::apply::<DB>(&mut transaction, self.sql.claim(replaces), replaces, &[claim])
                 .await
             {
