@@ -10,6 +10,7 @@ pub mod rabbit;
 pub mod redis;
 pub mod relay;
 pub mod sql;
+pub mod upgrade;
 
 use std::time::{Duration, Instant};
 

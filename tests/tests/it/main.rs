@@ -13,6 +13,7 @@ mod layer;
 mod memory;
 mod openapi;
 mod recording;
+mod released;
 mod requests;
 mod results;
 mod simulation;
