@@ -43,6 +43,8 @@ async fn handle(delivery: Delivery) -> lapin::Result<()> {
     let applied = async { apply(&serde_json::from_slice(&delivery.data)?).await };
     let Err(error) = applied.await else { return delivery.ack(Default::default()).await.map(drop) };
     let requeue = match error.downcast_ref::<idem_runtime::Error>() {
+        // The message is not at fault, and must still be there once the service is mended.
+        Some(idem_runtime::Error::Misconfigured(_)) => true,
         Some(refusal) => refusal.is_transient(),
         None => error.is::<sqlx::Error>(),
     };

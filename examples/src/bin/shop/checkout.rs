@@ -16,10 +16,11 @@ pub async fn checkout(
     attempt: Attempt,
     Json(new): Json<NewOrder>,
 ) -> Result<String, Failure> {
-    let id = attempt.step("reserve", orders::insert(&shop.pool, &user, &new, PENDING)).await?;
+    // A step that fails or is cut off runs again, so each one here is safe to repeat.
+    let reserve = orders::insert_as(attempt.derive_key("order"), &shop.pool, &user, &new, PENDING);
+    let id = attempt.repeatable_step("reserve", reserve).await?;
     pause(&shop, &id, "reserve").await?;
-    // Stands for the call to a payment provider.
-    attempt.step("charge", data::log(&shop.pool, &id, "charged")).await?;
+    attempt.repeatable_step("charge", charge(&shop, &id, &attempt.derive_key("charge"))).await?;
     pause(&shop, &id, "charge").await?;
     let confirm = async {
         let mut tx = shop.pool.begin().await?;
@@ -28,6 +29,16 @@ pub async fn checkout(
     };
     attempt.repeatable_step("confirm", confirm).await?;
     Ok(id)
+}
+
+/// Stands for a payment provider, which charges once for each idempotency key.
+async fn charge(shop: &Shop, order: &str, key: &str) -> Result<(), Failure> {
+    let mut tx = shop.pool.begin().await?;
+    let insert = sqlx::query("INSERT INTO charges VALUES ($1) ON CONFLICT DO NOTHING").bind(key);
+    if insert.execute(&mut *tx).await?.rows_affected() == 1 {
+        data::log(&mut *tx, order, "charged").await?;
+    }
+    Ok(tx.commit().await?)
 }
 
 async fn pause(shop: &Shop, order: &str, step: &str) -> Result<(), Failure> {

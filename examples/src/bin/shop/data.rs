@@ -17,6 +17,7 @@ const SCHEMA: &str = "
         id TEXT PRIMARY KEY, buyer BIGINT NOT NULL, sku TEXT NOT NULL, quantity BIGINT NOT NULL, status TEXT NOT NULL
     );
     CREATE TABLE IF NOT EXISTS events (order_id TEXT NOT NULL, what TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS charges (provider_key TEXT PRIMARY KEY);
     INSERT INTO products VALUES ('tea', 100, 1), ('mug', 100, 1) ON CONFLICT DO NOTHING;
 ";
 

@@ -7,6 +7,7 @@ use axum::{Form, Json};
 use idem_runtime::{Attempt, Moved, Outcome, idempotent};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use sqlx::{AnyConnection, AnyExecutor};
 
 use crate::Shop;
@@ -25,8 +26,20 @@ pub async fn insert(
     new: &NewOrder,
     status: Status,
 ) -> Result<String, Failure> {
-    let id = format!("{:016x}", rand::random::<u64>());
-    let insert = sqlx::query("INSERT INTO orders VALUES ($1, $2, $3, $4, $5)");
+    insert_as(format!("{:016x}", rand::random::<u64>()), database, user, new, status).await
+}
+
+/// Does nothing if the order exists. So it is safe to run again after an error, which may have come
+/// after the row was written.
+pub async fn insert_as(
+    id: String,
+    database: impl AnyExecutor<'_>,
+    user: &User,
+    new: &NewOrder,
+    status: Status,
+) -> Result<String, Failure> {
+    let insert =
+        sqlx::query("INSERT INTO orders VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING");
     insert
         .bind(&id)
         .bind(user.id)
@@ -61,9 +74,12 @@ pub async fn bulk(
     user: User,
     Json(lines): Json<Vec<Line>>,
 ) -> Json<Vec<Value>> {
+    // An `Err` frees a line's key, so its order has an id that a second run would meet.
+    let id =
+        |line: &Line| hex::encode(&Sha256::digest(format!("{} {}", user.id, line.reference))[..16]);
     let insert_all = async |new: Vec<Line>| {
         futures_util::future::join_all(
-            new.iter().map(|line| insert(&shop.pool, &user, &line.order, PENDING)),
+            new.iter().map(|line| insert_as(id(line), &shop.pool, &user, &line.order, PENDING)),
         )
         .await
     };

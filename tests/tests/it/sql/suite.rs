@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
 use axum::http::StatusCode;
@@ -154,6 +155,7 @@ async fn transactions() {
     let database = start().await;
     database.run("CREATE TABLE booked (n INT)").await;
     the_ending_decides_what_commits(&database).await;
+    a_callback_that_fails_runs_on_its_redelivery(&database).await;
     a_hung_body_is_rolled_back(&database).await;
     a_stream_is_recorded_after_the_commit(&database).await;
     a_lock_is_held_until_the_commit(&database).await;
@@ -203,6 +205,36 @@ async fn the_ending_decides_what_commits(database: &Database) {
     let wrong = a.twin(&Idempotency::memory()).await;
     wrong.post("/book/ok", "k").await.refused(500, "misconfigured");
     assert_eq!(a.runs(), 3);
+}
+
+/// With the very attribute of the recipe in the manual.
+async fn a_callback_that_fails_runs_on_its_redelivery(database: &Database) {
+    #[derive(serde::Deserialize)]
+    struct Callback {
+        order_no: String,
+        cents: u64,
+    }
+    #[idempotent(key = callback.order_no, fingerprint = callback.cents, scope = global, ttl = "7d", transaction = tx)]
+    async fn paid(
+        tx: &mut Connection,
+        world: Counted,
+        Json(callback): Json<Callback>,
+    ) -> Result<(), StatusCode> {
+        book(tx, &world, "err").await.map(drop).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+    }
+    let recipe = include_str!("../../../../docs/guards.md")
+        .lines()
+        .find(|line| line.contains("key = callback"));
+    assert!(include_str!("suite.rs").contains(recipe.unwrap()));
+
+    database.run("DELETE FROM booked").await;
+    let app = App::serve(&Idempotency::new(store(database, 2).await), pay(post(paid))).await;
+    let deliver =
+        |at| app.keyless("/pay").json(format!(r#"{{"order_no":"7","cents":1,"at":{at}}}"#));
+    deliver(1).await.ran(500);
+    let first = deliver(2).await.ran(200);
+    deliver(3).await.replays(&first);
+    assert_eq!(database.count("booked").await, 1);
 }
 
 async fn a_hung_body_is_rolled_back(database: &Database) {
