@@ -30,7 +30,7 @@ use crate::attribute::Attribute;
 /// | `key` | `header("Name")`, EXPR, `token(either)` | `header("Idempotency-Key")` |
 /// | `ttl` | how long a result is kept | `"24h"` |
 /// | `scope` | EXPR, `credentials`, `global` | `credentials`, if no extractor can see the caller |
-/// | `fingerprint` | EXPR, `none` | the request |
+/// | `fingerprint` | EXPR, `none` | the request; without `name`, its host and path always count |
 /// | `optional` | a flag: with no key, run unprotected | a key is required |
 /// | `wait` | how long a duplicate waits for the original | `"10s"` |
 /// | `lease` | how long a silent owner counts as alive | `"10s"` |
