@@ -10,8 +10,9 @@ use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
 
+use crate::Error;
 use crate::json::{self, Equality};
-use crate::{Error, shape};
+use crate::shape::Shape;
 
 /// The first 128 bits of a SHA-256 hash.
 pub(crate) type Digest = [u8; 16];
@@ -133,24 +134,45 @@ pub enum Scope {
 
 /// The value of a `fingerprint`, or a function's arguments, as serde_json writes it.
 #[derive(Clone)]
-pub struct Json(pub(crate) Vec<u8>);
+pub struct Json {
+    pub(crate) text: Vec<u8>,
+    /// Without their nulls, `Ok(())` and `Err(())` would be alike.
+    needs_nulls: bool,
+}
 
 impl Json {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { text: Vec::with_capacity(bytes), needs_nulls: false }
+    }
+
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        let mut written = Vec::with_capacity(64);
-        shape::write_identity(&mut written, value).map_err(Error::misconfigured)?;
-        Ok(Self(written))
+        let mut json = Self::with_capacity(64);
+        json.write(value).map(|()| json)
+    }
+
+    /// Appends `value`, which must come out the same every time.
+    pub(crate) fn write<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        // A value that has no shape fails as JSON too, with a better message.
+        let shape = Shape::of(value).unwrap_or_default();
+        if shape.has_hash_set {
+            return Err(Error::misconfigured(
+                "a `HashSet` has no fixed order, so it cannot identify a call; use a `BTreeSet`, or name the other fields",
+            ));
+        }
+        self.needs_nulls |= shape.has_null_variant;
+        serde_json::to_writer(&mut self.text, value).map_err(Error::misconfigured)
     }
 
     pub(crate) fn digest(&self, equality: Equality) -> Result<Digest, Error> {
-        let canonical = json::canonical(&self.0, json::MAX_DEPTH, equality)?;
-        let text = canonical.as_ref().map_or(&self.0, |canonical| &canonical.bytes);
+        let equality = if self.needs_nulls { Equality::Numeric } else { equality };
+        let canonical = json::canonical(&self.text, json::MAX_DEPTH, equality)?;
+        let text = canonical.as_ref().map_or(&self.text, |canonical| &canonical.bytes);
         Ok(Hasher::default().field(text).finish())
     }
 
     /// Format 1 hashed a fingerprint's value as it does a key.
     pub(crate) fn format_1_digest(&self) -> Result<Digest, Error> {
-        Ok(Value::of_json(self.0.clone())?.hash(&mut Hasher::default()).finish())
+        Ok(Value::of_json(self.text.clone())?.hash(&mut Hasher::default()).finish())
     }
 }
 
@@ -176,7 +198,7 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        Self::of_json(Json::of(value)?.0)
+        Self::of_json(Json::of(value)?.text)
     }
 
     fn of_json(mut written: Vec<u8>) -> Result<Self, Error> {

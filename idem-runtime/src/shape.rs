@@ -15,6 +15,9 @@ pub(crate) struct Shape {
     digest: u64,
     /// It holds a `HashSet`, whose JSON differs each time.
     pub(crate) has_hash_set: bool,
+    /// It holds a variant that is written as `{"Name":null}`, which is no absent member.
+    pub(crate) has_null_variant: bool,
+    is_null: bool,
 }
 
 type Result<T = Shape> = std::result::Result<T, std::fmt::Error>;
@@ -34,18 +37,30 @@ impl Shape {
     fn push<T: Serialize + ?Sized>(&mut self, part: &T) -> Result<()> {
         let part = Self::of(part)?;
         *self = self.then(part.digest);
-        self.has_hash_set |= part.has_hash_set;
+        self.note(part);
         Ok(())
     }
 
     /// Adds a part whose place does not count.
     fn insert(&mut self, part: Self) {
         self.digest = self.digest.wrapping_add(part.digest);
-        self.has_hash_set |= part.has_hash_set;
+        self.note(part);
     }
 
+    fn note(&mut self, part: Self) {
+        self.has_hash_set |= part.has_hash_set;
+        self.has_null_variant |= part.has_null_variant;
+    }
+
+    fn null_if(self, is_null: bool) -> Self {
+        Self { is_null, ..self }
+    }
+
+    /// Adds a part that JSON writes in this one's place.
     fn wrapping<T: Serialize + ?Sized>(mut self, inner: &T) -> Result {
-        self.push(inner).map(|()| self)
+        let inner = Self::of(inner)?;
+        self.note(inner);
+        Ok(self.then(inner.digest).null_if(inner.is_null))
     }
 }
 
@@ -70,7 +85,6 @@ impl Serializer for Shape {
     type SerializeStructVariant = Self;
 
     hashed! {
-        serialize_none(), serialize_unit(), serialize_unit_struct(name: Name),
         serialize_unit_variant(name: Name, index: u32, variant: Name), serialize_bool(value: bool),
         serialize_char(value: char), serialize_str(value: &str), serialize_bytes(value: &[u8]),
         serialize_i8(value: i8), serialize_i16(value: i16), serialize_i32(value: i32),
@@ -82,12 +96,24 @@ impl Serializer for Shape {
         serialize_struct_variant(name: Name, index: u32, variant: Name, length: usize)
     }
 
+    fn serialize_none(self) -> Result {
+        Ok(self.then("none").null_if(true))
+    }
+
+    fn serialize_unit(self) -> Result {
+        self.serialize_unit_struct("")
+    }
+
+    fn serialize_unit_struct(self, name: Name) -> Result {
+        Ok(self.then(("unit", name)).null_if(true))
+    }
+
     fn serialize_f32(self, value: f32) -> Result {
-        Ok(self.then(("f32", value.to_bits())))
+        Ok(self.then(("f32", value.to_bits())).null_if(!value.is_finite()))
     }
 
     fn serialize_f64(self, value: f64) -> Result {
-        Ok(self.then(("f64", value.to_bits())))
+        Ok(self.then(("f64", value.to_bits())).null_if(!value.is_finite()))
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result {
@@ -105,7 +131,9 @@ impl Serializer for Shape {
         _: Name,
         value: &T,
     ) -> Result {
-        self.then((name, index)).wrapping(value)
+        let mut variant = self.then((name, index)).wrapping(value)?;
+        variant.has_null_variant |= variant.is_null;
+        Ok(variant.null_if(false))
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result {
@@ -187,18 +215,6 @@ ordered! {
     SerializeTuple::serialize_element(), SerializeTupleStruct::serialize_field(),
     SerializeTupleVariant::serialize_field(), SerializeStruct::serialize_field(name),
     SerializeStructVariant::serialize_field(name)
-}
-
-/// Writes a key, scope, lock or fingerprint, which must come out the same every time.
-pub(crate) fn write_identity<T: Serialize + ?Sized>(
-    out: &mut Vec<u8>,
-    value: &T,
-) -> serde_json::Result<()> {
-    if Shape::of(value).is_ok_and(|shape| shape.has_hash_set) {
-        let fix = "a `HashSet` has no fixed order, so it cannot identify a call; use a `BTreeSet`, or name the other fields";
-        return Err(ser::Error::custom(fix));
-    }
-    serde_json::to_writer(out, value)
 }
 
 #[cfg(test)]

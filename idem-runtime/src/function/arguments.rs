@@ -2,12 +2,12 @@
 
 use serde::Serialize;
 
+use crate::Error;
 use crate::identity::Json;
-use crate::{Error, shape};
 
 /// A function's arguments, as one JSON array.
 #[derive(Debug)]
-pub struct Arguments(Result<Vec<u8>, serde_json::Error>);
+pub struct Arguments(Result<Json, Error>);
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be serialized, so this argument cannot be fingerprinted",
@@ -15,33 +15,33 @@ pub struct Arguments(Result<Vec<u8>, serde_json::Error>);
     note = "name the arguments that a retry must repeat, as in `fingerprint = order`, or write `fingerprint = none`"
 )]
 pub trait Argument {
-    fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()>;
+    fn write(&self, out: &mut Json) -> Result<(), Error>;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + ?Sized> Argument for T {
-    fn write(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
-        shape::write_identity(out, self)
+    fn write(&self, out: &mut Json) -> Result<(), Error> {
+        out.write(self)
     }
 }
 
 impl Default for Arguments {
     fn default() -> Self {
-        Self(Ok(Vec::with_capacity(256)))
+        Self(Ok(Json::with_capacity(256)))
     }
 }
 
 impl Arguments {
     pub fn and<T: Argument + ?Sized>(self, argument: &T) -> Self {
         Self(self.0.and_then(|mut out| {
-            out.push(if out.is_empty() { b'[' } else { b',' });
+            out.text.push(if out.text.is_empty() { b'[' } else { b',' });
             argument.write(&mut out).map(|()| out)
         }))
     }
 
     pub fn json(self) -> Result<Json, Error> {
-        let mut json = self.0.map_err(Error::misconfigured)?;
-        json.extend_from_slice(if json.is_empty() { b"[]" } else { b"]" });
-        Ok(Json(json))
+        let mut json = self.0?;
+        json.text.extend_from_slice(if json.text.is_empty() { b"[]" } else { b"]" });
+        Ok(json)
     }
 }

@@ -386,6 +386,10 @@ async fn a_deploy_may_add_an_optional_field_to_an_argument() {
     assert_eq!(service.ship(&ORDER, (later(None), 2.0)).await, Ok(1));
     assert_eq!(service.ship(&ORDER, (later(Some(0)), 2)).await, set_aside("key_reused"));
 
+    let command = |command: Result<Option<u8>, ()>| idem.operation("set").fingerprint(&[command]);
+    command(Ok(None)).once("k", async {}).await.unwrap();
+    assert_eq!(command(Err(())).once("k", async {}).await.unwrap_err().code(), "key_reused");
+
     let import = idem.operation("import");
     let first = import.batch([ORDER], |_| 1, async |_| vec![Ok::<_, Failure>(1)]).await;
     let again = import.batch([later(None)], |_| 1, async |_| vec![Ok::<_, Failure>(2)]).await;
