@@ -26,6 +26,15 @@ pub(crate) fn handler(options: &Options, function: &Function) -> Result<()> {
             "a handler cannot borrow `self`; take `State<Self>` instead",
         ));
     }
+    if options.name.is_some()
+        && options.scope.is_none()
+        && let Some(parameter) = type_parameter(function)
+    {
+        let message = "every instance of this handler has the same `name`, so one could replay \
+                       another's answer; leave `name` out, write a scope that tells them apart, or \
+                       write `scope = credentials` if they are one operation";
+        return Err(Error::new_spanned(parameter, message));
+    }
     shared(options, function, "idempotent")
 }
 
@@ -87,14 +96,16 @@ fn unseen_inputs(function: &Function) -> Result<()> {
     if let Some(receiver) = function.sig.receiver() {
         return error(receiver, "`self` is not part of the key or the fingerprint");
     }
-    let is_lifetime = |parameter: &&GenericParam| matches!(parameter, GenericParam::Lifetime(_));
-    let named = function.sig.generics.params.iter().find(|parameter| !is_lifetime(parameter));
-    let anonymous = function.arguments().find_map(|argument| impl_trait(&argument.ty));
     let cause = "a type or const parameter is not part of the key or the fingerprint";
-    match (named, anonymous) {
-        (Some(parameter), _) => error(parameter, cause),
-        (None, Some(ty)) => error(ty, cause),
-        (None, None) => Ok(()),
+    type_parameter(function).map_or(Ok(()), |parameter| error(parameter, cause))
+}
+
+/// The first type or const parameter, or `impl Trait` argument.
+fn type_parameter(function: &Function) -> Option<&dyn ToTokens> {
+    let is_lifetime = |parameter: &&GenericParam| matches!(parameter, GenericParam::Lifetime(_));
+    match function.sig.generics.params.iter().find(|parameter| !is_lifetime(parameter)) {
+        Some(parameter) => Some(parameter),
+        None => Some(function.arguments().find_map(|argument| impl_trait(&argument.ty))?),
     }
 }
 
