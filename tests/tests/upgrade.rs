@@ -48,6 +48,10 @@ async fn serve_together(store: &str) {
     };
     join_all((0..200).map(pay)).await;
 
+    let head = |node: &Node| node.post("/head", "new first").method(axum::http::Method::HEAD);
+    assert_eq!((head(new).await.status, head(old).await.status), (201, 500));
+    assert!(head(new).await.is_replay() && ledger.runs("new first") == 1);
+
     let mut fences = Vec::new();
     for (round, node) in nodes.iter().cycle().take(10).enumerate() {
         fences.push(node.post("/locked", &format!("lock {round}")).await.ran(200).json().as_u64());

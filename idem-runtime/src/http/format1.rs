@@ -5,10 +5,11 @@ use super::content;
 use super::fingerprint::hash_path;
 use super::head::Head;
 use super::headers::Role;
-use crate::engine::{Format, Record};
+use crate::engine::{Format, Request};
 use crate::front::{Fingerprint, Input};
 use crate::identity::{ANY, Digest, Hasher};
 use crate::json::Equality;
+use crate::store::Write;
 use crate::{Error, Id};
 
 /// Format 1 binds `Authorization`, `X-API-Key` and every cookie, and nothing else.
@@ -44,11 +45,17 @@ pub(super) fn fingerprint(head: &Head, input: &Input<'_, '_>) -> Result<Digest, 
     Ok(hasher.finish())
 }
 
-/// Whether the call's key is in use. Format 1 kept `HEAD` apart from `GET`, so a `HEAD` request must
-/// look under its own operation first.
-pub(super) async fn has_record(input: &Input<'_, '_>) -> Result<bool, Error> {
+/// Format 1 kept `HEAD` apart from `GET`. Returns whether a `HEAD` request must stay under its own
+/// operation, which `input` names, because its key is in use there. If not, it closes that key to
+/// processes of the last release, with a record that they cannot read.
+pub(super) async fn stays_apart(input: &Input<'_, '_>) -> Result<bool, Error> {
     let (_, Some(call)) = input.identify()? else { return Ok(false) };
-    let entry = input.idem.0.engine.read(call.id).await?;
-    Ok(entry
-        .is_some_and(|entry| !matches!(Record::decode(&entry.value), Some(Record::Freed { .. }))))
+    // A token's id has no operation in it.
+    if call.is_token {
+        return Ok(true);
+    }
+    let engine = &input.idem.0.engine;
+    let closed = Request { format: Format::Two, ..Request::ANY }.result(&[]);
+    let close = Write::claim(call.id, closed, call.policy.lease + call.policy.ttl);
+    Ok(engine.write(close).await?.is_some())
 }

@@ -75,8 +75,8 @@ impl<'a> Visit<'a> {
             if self.head.method == Method::HEAD && self.options.name.is_none() {
                 own_operation = input.operation.replacen("GET", "HEAD", 1);
                 let apart = Input { operation: &own_operation, ..input };
-                let has_record = Box::pin(format1::has_record(&apart)).await;
-                if has_record.map_err(|error| self.refuse(error))? {
+                let stays_apart = Box::pin(format1::stays_apart(&apart)).await;
+                if stays_apart.map_err(|error| self.refuse(error))? {
                     input = apart;
                 }
             }
