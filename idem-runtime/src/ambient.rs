@@ -30,6 +30,15 @@ pub(crate) fn scope<F: Future>(idem: Idempotency, future: F) -> TaskLocalFuture<
     SCOPED.scope(idem, future)
 }
 
+/// Like `scope`, for the future that `call` makes and for `call` itself.
+#[cfg(feature = "axum")]
+pub(crate) fn scope_call<F: Future>(
+    idem: &Idempotency,
+    call: impl FnOnce() -> F,
+) -> TaskLocalFuture<Idempotency, F> {
+    scope(idem.clone(), SCOPED.sync_scope(idem.clone(), call))
+}
+
 /// The store of the nearest `scope` or layer around this call.
 pub(crate) fn scoped() -> Option<Idempotency> {
     SCOPED.try_with(Idempotency::clone).ok()

@@ -11,7 +11,7 @@ use std::time::Duration;
 use axum::RequestExt;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::{HeaderName, request::Parts};
+use axum::http::{HeaderName, StatusCode, request::Parts};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
@@ -180,7 +180,12 @@ impl ProtectLayer {
             let mut watch = visit.watch(&mut grant);
             poll_fn(move |cx| watch.poll(cx, &mut poll_inner)).await
         };
-        match ending.unwrap_or(Some(Ending::Interrupted)) {
+        let interrupted = || match handover.is_reached() {
+            // An extractor panicked, and the handler's body has not started.
+            true => Ending::NoEffect(StatusCode::INTERNAL_SERVER_ERROR.into_response()),
+            false => Ending::Interrupted,
+        };
+        match ending.unwrap_or_else(|| Some(interrupted())) {
             Some(ending) => {
                 handover.finish(Ok(()));
                 visit.conclude(grant, ending).await
@@ -194,7 +199,7 @@ impl ProtectLayer {
 
     fn judge(&self, visit: &Visit<'_>, handover: &Handover, response: Response) -> Unrecorded {
         if handover.is_reached() {
-            // An extractor has rejected the request.
+            // The request was rejected before the handler's body started.
             Ending::NoEffect(response)
         } else if (self.unknown_if)(&response) {
             Ending::Interrupted

@@ -64,9 +64,10 @@ impl<'a> Visit<'a> {
         Box::pin(async {
             let idem = self.idem().map_err(|error| self.refuse(error))?;
             let mut input = self.input(idem);
+            let mut declined = None;
             if let Some(handover) = &self.head.handover {
                 if self.options.optional && input.key().is_ok_and(|key| key.is_blank()) {
-                    handover.decline();
+                    declined = Some(handover);
                 } else {
                     Box::pin(handover.accept()).await.map_err(|error| self.refuse(error))?;
                 }
@@ -85,7 +86,11 @@ impl<'a> Visit<'a> {
                 false => input.admit(&self.span).await,
             };
             match admitted {
-                Ok(Admission::Run(grant)) => Ok(grant),
+                Ok(Admission::Run(grant)) => {
+                    // Not before now, or the layer would record a refusal such as `locked`.
+                    declined.inspect(|handover| handover.decline());
+                    Ok(grant)
+                }
                 Ok(Admission::Replay(id, payload)) => {
                     let replay = recording::replay(id, payload);
                     let replay =

@@ -36,6 +36,6 @@ impl<S: Service<Request<B>>, B> Service<Request<B>> for WithStore<S> {
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         // Unlike the scope, the extension follows a request that middleware moves to another task.
         request.extensions_mut().insert(self.idem.clone());
-        ambient::scope(self.idem.clone(), self.inner.call(request))
+        ambient::scope_call(&self.idem, || self.inner.call(request))
     }
 }

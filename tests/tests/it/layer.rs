@@ -231,3 +231,28 @@ async fn its_own_claim_does_not_refuse_what_the_attribute_would_take() {
     met.send(()).unwrap();
     assert_eq!([first.await.unwrap().text(), second.await.unwrap().text()], ["1", "1"]);
 }
+
+#[tokio::test]
+async fn neither_a_panic_nor_a_refusal_before_an_annotated_body_uses_its_key() {
+    #[idem_runtime::idempotent(scope = body.parse::<u8>().expect("this is meant to panic"))]
+    async fn scoped(body: String) {}
+    let idem = Idempotency::memory();
+    let locked = counted!(optional, key = header("x-key"), lock = "stock", wait = "0s");
+    let router = pay(any(scoped)).route("/locked", locked).layer(idem.protect(Callers::global()));
+    let app = App::serve(&idem, router).await;
+    app.post("/pay", "k").await.ran(500);
+    app.post("/pay", "k").json(1).await.ran(200);
+
+    let while_held = async |_| app.post("/locked", "k").await.refused(409, "locked");
+    idem.lock("stock").run(while_held).await.unwrap();
+    app.post("/locked", "k").await.ran(200);
+}
+
+#[tokio::test]
+async fn the_nearest_store_serves_a_handler_under_it() {
+    let (nearest, idem) = Hooked::over(MemoryStore::new());
+    let layers = (idem, Idempotency::memory().protect(Callers::global()));
+    let app = App::serve(&Idempotency::memory(), pay(counted!()).layer(layers)).await;
+    app.post("/pay", "k").await.ran(200);
+    assert_eq!(nearest.calls(), 2);
+}
