@@ -46,7 +46,7 @@ fn bound<'h>(
 ) -> impl Iterator<Item = (Role, &'h [u8], &'h [u8])> {
     let added = &input.idem.0.ignored;
     let is_key = |name: &[u8]| matches!(&input.options.key, Key::Header(key) if name.eq_ignore_ascii_case(key.as_bytes()));
-    let hosts = headers.hosts().map(|host| (Role::Host, host, &b""[..]));
+    let hosts = headers.hosts(added).map(|host| (Role::Host, host, &b""[..]));
     let credentials = (headers.with(Role::Credential))
         .filter(move |(name, _)| !is_key(name) && !added.headers.contains(name))
         .map(|(name, value)| (Role::Credential, name, value));

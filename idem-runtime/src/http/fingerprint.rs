@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use super::content;
 use super::head::Head;
 use super::headers::Role;
+use super::ignored::Ignored;
 use crate::Error;
 use crate::engine::Format;
 use crate::front::{Fingerprint, Input};
@@ -17,7 +18,7 @@ pub(super) fn digest(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error
     let options = input.options;
     let mut hasher = Hasher::default();
     if options.name.is_none() {
-        hash_place(&mut hasher, head);
+        hash_place(&mut hasher, head, &input.idem.0.ignored);
     }
     if !matches!(options.fingerprint, Fingerprint::Request) {
         hasher.field(options.fingerprint.digest(Format::Two, Equality::Numeric)?);
@@ -44,8 +45,8 @@ pub(super) fn digest(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error
 }
 
 /// The host, the path as sent and the path as routed. The method and the route are in the id.
-fn hash_place(hasher: &mut Hasher, head: &Head) {
-    let hosts = head.headers.hosts();
+fn hash_place(hasher: &mut Hasher, head: &Head, ignored: &Ignored) {
+    let hosts = head.headers.hosts(ignored);
     hasher.count(hosts.clone().count());
     for host in hosts {
         hasher.field(host);

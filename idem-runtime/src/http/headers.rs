@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use axum::http::request::Parts;
 
-use super::ignored::BUILT_IN;
+use super::ignored::{BUILT_IN, Ignored};
 
 /// What a header, or a part of one, tells idem.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,6 +83,7 @@ impl Headers {
             | b"range"
             | b"content-range"
             | b"content-encoding"
+            | b"prefer"
             | b"x-http-method-override"
             | b"x-http-method"
             | b"x-method-override" => {
@@ -120,11 +121,13 @@ impl Headers {
         headers.map(|header| (&self.text[header.name.clone()], &self.text[header.value.clone()]))
     }
 
-    /// Each host once, since a proxy may repeat `Host` in `X-Forwarded-Host`.
-    pub(super) fn hosts(&self) -> impl Iterator<Item = &[u8]> + Clone {
+    /// Each host once, since a proxy may repeat `Host` in `X-Forwarded-Host`. There are none if the
+    /// application ignores `host`.
+    pub(super) fn hosts(&self, added: &Ignored) -> impl Iterator<Item = &[u8]> + Clone {
         let mut last = None;
+        let counts = !added.headers.contains(b"host");
         let hosts = self.with(Role::Host).map(|(host, _)| host);
-        hosts.filter(move |host| last.replace(*host) != Some(*host))
+        hosts.filter(move |host| counts && last.replace(*host) != Some(*host))
     }
 
     pub(super) fn content_type(&self) -> &[u8] {

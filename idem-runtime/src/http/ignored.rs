@@ -51,7 +51,8 @@ impl Idempotency {
     /// Lets a retry differ in the header `name` where keys are bound to credentials. One `*` in
     /// `name` stands for any text.
     ///
-    /// Name only a header that cannot tell one caller from another.
+    /// Name only a header that cannot tell one caller from another. `host` stands for every header
+    /// that names one, and takes it out of the fingerprint too, for a service with several names.
     ///
     /// ```
     /// let idem = idem_runtime::Idempotency::memory().ignore_header("X-Gateway-Hop-*");

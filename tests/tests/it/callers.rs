@@ -120,3 +120,12 @@ async fn an_application_can_add_to_what_is_ignored() {
         app.post(path, "k").header("cookie", "Seen=2").await.refused(422, "caller_mismatch");
     }
 }
+
+#[tokio::test]
+async fn a_service_with_several_names_can_ignore_the_host() {
+    let app = serve(&Idempotency::memory().ignore_header("Host")).await;
+    for path in PATHS {
+        let first = app.post(path, "k").header("host", "api1.example").await.ran(200);
+        app.post(path, "k").header("x-forwarded-host", "api2.example").await.replays(&first);
+    }
+}
