@@ -89,7 +89,7 @@ impl Attempt {
     /// An idempotency key for a downstream call, in the form of a UUID.
     ///
     /// It is the same on every attempt of this request, in every process and release. It differs
-    /// for another `label`, operation, caller, key or request.
+    /// for another `label`, operation, scope, key, path or HTTP body, but not for another host.
     ///
     /// From here on the key belongs to this caller and request, even if a failure frees it: a
     /// changed request would derive another key, and so charge again.

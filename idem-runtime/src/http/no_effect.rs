@@ -3,7 +3,8 @@
 use axum::response::{IntoResponse, Response};
 
 /// A response that frees its key, because the body has had no effect. A retry runs the body again,
-/// and may be a corrected request. Under `transaction` it also rolls back.
+/// and may be a corrected request, unless a crash, a rollback or an earlier attempt has
+/// [bound the key](crate::Attempt::derive_key). Under `transaction` it also rolls back.
 ///
 /// Return it from a handler, or use it in an error type's `IntoResponse`:
 ///

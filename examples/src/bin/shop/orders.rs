@@ -75,8 +75,7 @@ pub async fn bulk(
     Json(lines): Json<Vec<Line>>,
 ) -> Json<Vec<Value>> {
     // An `Err` frees a line's key, so its order has an id that a second run would meet.
-    let id =
-        |line: &Line| hex::encode(&Sha256::digest(format!("{} {}", user.id, line.reference))[..16]);
+    let id = |line: &Line| hex::encode(&Sha256::digest(json!([user.id, line]).to_string())[..16]);
     let insert_all = async |new: Vec<Line>| {
         futures_util::future::join_all(
             new.iter().map(|line| insert_as(id(line), &shop.pool, &user, &line.order, PENDING)),
