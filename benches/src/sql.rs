@@ -56,6 +56,6 @@ macro_rules! measure {
 
 pub async fn all(report: &mut Report) {
     measure!(report, "Postgres", postgres, Postgres, PgConnection, "BEGIN", "$1", "$2");
-    measure!(report, "MariaDB", mariadb, MySql, MySqlConnection, "BEGIN", "?", "?");
+    measure!(report, "MariaDB", mysql, MySql, MySqlConnection, "BEGIN", "?", "?");
     measure!(report, "SQLite", sqlite, Sqlite, SqliteConnection, "BEGIN IMMEDIATE", "?", "?");
 }

@@ -37,7 +37,7 @@ impl Process {
         Self { child: spawn(&mut command), command, last_signal: Signal::KILL }
     }
 
-    /// Ends it with `signal` when dropped, for a server that has children of its own to end.
+    /// Ends it with `signal` when killed or dropped, for a server that has children of its own to end.
     pub fn ended_by(mut self, signal: Signal) -> Self {
         self.last_signal = signal;
         self
@@ -53,7 +53,9 @@ impl Process {
     }
 
     pub fn kill(&mut self) {
-        _ = self.child.kill();
+        if let Ok(None) = self.child.try_wait() {
+            _ = kill_process(Pid::from_child(&self.child), self.last_signal);
+        }
         _ = self.child.wait();
     }
 
@@ -104,10 +106,7 @@ fn spawn(command: &mut Command) -> Child {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if let Ok(None) = self.child.try_wait() {
-            _ = kill_process(Pid::from_child(&self.child), self.last_signal);
-        }
-        _ = self.child.wait();
+        self.kill();
     }
 }
 

@@ -92,8 +92,8 @@ async fn on_postgres() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn on_mariadb() {
-    upgrade(&Database::mariadb().await.url).await;
+async fn on_mysql() {
+    upgrade(&Database::mysql().await.url).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

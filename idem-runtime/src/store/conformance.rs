@@ -8,13 +8,15 @@
 //! # }
 //! ```
 
+use std::collections::HashSet;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, poll_immediate};
 
-use super::{Store, Write};
+use super::{Entry, FailureKind, Store, Write};
 use crate::Id;
 
 const LONG: Duration = Duration::from_secs(600);
@@ -35,12 +37,58 @@ pub async fn check(store: impl Store) {
     store.each_write_sets_the_lifetime().await;
     store.an_expired_value_is_absent().await;
     store.a_race_has_one_winner().await;
+    store.large_values_stay_whole_and_apart().await;
+    store.a_dropped_call_happens_entirely_or_not_at_all().await;
+    store.a_scan_lists_every_live_id().await;
+}
+
+/// Fills `store`, and checks what a full store must do. Give it room for no more than 64 MiB.
+///
+/// # Panics
+///
+/// At the first rule that `store` breaks, naming it.
+pub async fn check_when_full(store: impl Store) {
+    let store = Probe(Arc::new(store));
+    let mut claimed = Vec::new();
+    let (refused, error) = loop {
+        let id = fresh();
+        match store.0.write(Write::claim(id, pattern(id, 16 << 10), LONG)).await {
+            Ok(found) => assert_eq!(found, None, "a first claim is written"),
+            Err(error) => break (id, error),
+        }
+        claimed.push(id);
+        assert!(claimed.len() <= 4096, "a full store refuses claims, rather than evict or grow");
+    };
+    assert_eq!(error.kind(), FailureKind::Transient, "a full store may have room later");
+    assert!(
+        error.is_uncertain() || store.value(refused).await.is_none(),
+        "a refused claim is not written"
+    );
+    for id in claimed {
+        let held = pattern(id, 16 << 10);
+        let found = store.write(Write::claim(id, "b", LONG)).await;
+        assert!(
+            found == Some(held.clone()),
+            "a full store drops no value, and gives it to a claim"
+        );
+        let renewed = store.write(Write::replace(id, held.clone(), held, LONG)).await;
+        assert_eq!(renewed, None, "a full store takes a write that is not a claim");
+    }
+    let saved = store.write(Write::replace(fresh(), "lost", "result", LONG)).await;
+    assert_eq!(saved, None, "a full store takes a result whose claim it has lost");
 }
 
 struct Probe<S>(Arc<S>);
 
 fn fresh() -> Id {
     Id::from_bytes(rand::random())
+}
+
+/// `size` bytes that differ for each id.
+fn pattern(id: Id, size: usize) -> Bytes {
+    let mut bytes = id.as_bytes().repeat(size.div_ceil(16));
+    bytes.truncate(size);
+    bytes.into()
 }
 
 impl<S: Store> Probe<S> {
@@ -86,6 +134,8 @@ impl<S: Store> Probe<S> {
         assert_eq!(replace("aa", "b").await, None, "a matching write replaces");
         assert_eq!(replace("aa", "c").await, Some("b".into()), "a former owner cannot overwrite");
         assert_eq!(self.value(id).await, Some("b".into()), "a refused write changes nothing");
+        assert!(self.0.peek(id).is_none_or(|value| value == "b"), "a peek gives the last write");
+        assert_eq!(self.0.peek(fresh()), None, "a peek invents nothing");
     }
 
     async fn bytes_are_kept_whole(&self) {
@@ -134,6 +184,7 @@ impl<S: Store> Probe<S> {
             tokio::time::timeout(Duration::from_secs(30), expiry)
                 .await
                 .expect("a value must expire");
+            assert_eq!(self.0.peek(id), None, "a peek gives no expired value");
             assert_eq!(
                 self.write(Write::claim(id, "c", LONG)).await,
                 None,
@@ -164,5 +215,75 @@ impl<S: Store> Probe<S> {
                 }
             }
         }
+    }
+
+    /// A store that batches its calls must treat each as it would alone.
+    async fn large_values_stay_whole_and_apart(&self) {
+        for (count, size) in [(32, 70_000), (6, 2 << 20)] {
+            let ids: Vec<_> = (0..count).map(|_| fresh()).collect();
+            join_all(ids.iter().map(|id| self.write(Write::claim(*id, "a", LONG)))).await;
+            let saves =
+                ids.iter().map(|id| self.write(Write::replace(*id, "a", pattern(*id, size), LONG)));
+            assert!(join_all(saves).await.iter().all(Option::is_none), "concurrent writes replace");
+            let claims = ids.iter().map(|id| self.write(Write::claim(*id, "b", LONG)));
+            for (id, found) in ids.iter().zip(join_all(claims).await) {
+                assert!(
+                    found == Some(pattern(*id, size)),
+                    "{count} values of {size} bytes, written at once, come back whole"
+                );
+            }
+            let frees = ids
+                .iter()
+                .map(|id| self.write(Write::replace(*id, pattern(*id, size), "c", SHORT)));
+            assert!(join_all(frees).await.iter().all(Option::is_none), "a large `over` matches");
+        }
+    }
+
+    async fn a_dropped_call_happens_entirely_or_not_at_all(&self) {
+        for polls in 1..40 {
+            let (id, next) = (fresh(), fresh());
+            let new = pattern(id, 100_000);
+            self.write(Write::claim(id, "a", LONG / 4)).await;
+            {
+                let mut call = pin!(self.0.write(Write::replace(id, "a", new.clone(), LONG)));
+                for _ in 0..polls {
+                    if poll_immediate(&mut call).await.is_some() {
+                        break;
+                    }
+                    tokio::task::yield_now().await;
+                }
+            }
+            let found = self.write(Write::claim(next, "b", LONG)).await;
+            assert_eq!(found, None, "the call after a dropped one gets its own reply");
+            assert_eq!(
+                self.value(next).await,
+                Some("b".into()),
+                "the call after a dropped one takes effect"
+            );
+
+            let entry = self.0.read(id).await.expect("a read must succeed");
+            let Entry { value, expires_in } = entry.expect("a dropped write removes nothing");
+            let expected = if expires_in > LONG / 2 { new } else { "a".into() };
+            assert!(value == expected, "a dropped write sets both value and lifetime, or neither");
+        }
+    }
+
+    async fn a_scan_lists_every_live_id(&self) {
+        let mut unlisted: HashSet<_> = (0..1500).map(|_| fresh()).collect();
+        join_all(unlisted.iter().map(|id| self.write(Write::claim(*id, "a", LONG)))).await;
+        let mut after = None;
+        loop {
+            let page = match self.0.scan(after.clone()).await {
+                Err(error) if after.is_none() && error.kind() == FailureKind::Permanent => return,
+                page => page.expect("a scan must succeed, or fail for good at its first page"),
+            };
+            for id in &page.ids {
+                unlisted.remove(id);
+            }
+            assert!(page.next.is_none() || page.next != after, "a scan moves on");
+            let Some(next) = page.next else { break };
+            after = Some(next);
+        }
+        assert_eq!(unlisted.len(), 0, "a scan lists every live id");
     }
 }

@@ -1,6 +1,5 @@
 //! Where records live: the [`Store`] trait, and the backends that come with idem.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,10 +7,10 @@ use std::time::Duration;
 pub use bytes::Bytes;
 
 use crate::Id;
-use crate::error::BoxError;
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod error;
 #[cfg(feature = "moka")]
 mod memory;
 #[cfg(any(feature = "redis", feature = "sql"))]
@@ -24,6 +23,7 @@ pub(crate) mod sql;
 pub(crate) mod transaction;
 pub(crate) mod usage;
 
+pub use self::error::{FailureKind, StoreError};
 #[cfg(feature = "redis")]
 pub use self::redis::{RedisBuilder, RedisStore};
 #[cfg(feature = "sql")]
@@ -61,10 +61,10 @@ pub trait Store: Send + Sync + 'static {
 
     /// Lists some ids, starting where the page that gave `after` ended. Only `idem list` needs it.
     ///
-    /// Pages may repeat ids, and include expired ones.
+    /// Together the pages have every id that stays live. They may repeat ids, and include expired ones.
     fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {
         drop(after);
-        std::future::ready(Err(StoreError::refused("this store cannot list its records")))
+        std::future::ready(Err(StoreError::permanent("this store cannot list its records")))
     }
 
     /// Says how fit the store is to keep the promise. Only `idem check` needs it.
@@ -189,41 +189,5 @@ impl Finding {
     /// A finding with these fields.
     pub fn new(subject: &'static str, is_safe: bool, detail: impl Into<String>) -> Self {
         Self { subject, is_safe, detail: detail.into() }
-    }
-}
-
-/// A store's failure, and whether the call may have taken effect all the same.
-#[derive(Clone, Debug)]
-pub struct StoreError {
-    cause: Arc<dyn std::error::Error + Send + Sync>,
-    uncertain: bool,
-}
-
-impl StoreError {
-    /// The call may or may not have taken effect. When in doubt, use this.
-    pub fn uncertain(cause: impl Into<BoxError>) -> Self {
-        Self { cause: cause.into().into(), uncertain: true }
-    }
-
-    /// The call changed nothing and never will: it was not sent, or the store is full.
-    pub fn refused(cause: impl Into<BoxError>) -> Self {
-        Self { cause: cause.into().into(), uncertain: false }
-    }
-
-    /// Whether the call may have taken effect.
-    pub fn is_uncertain(&self) -> bool {
-        self.uncertain
-    }
-}
-
-impl fmt::Display for StoreError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.cause.fmt(f)
-    }
-}
-
-impl std::error::Error for StoreError {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.cause)
     }
 }

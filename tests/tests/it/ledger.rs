@@ -88,8 +88,8 @@ async fn on_postgres() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn on_mariadb() {
-    every_transfer_is_applied_once(Database::mariadb().await).await;
+async fn on_mysql() {
+    every_transfer_is_applied_once(Database::mysql().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -116,8 +116,7 @@ async fn a_lock_holder_frozen_past_its_lease_is_fenced_out() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_transaction_killed_after_its_charge_keeps_its_derived_key() {
-    for database in
-        [Database::sqlite().await, Database::postgres().await, Database::mariadb().await]
+    for database in [Database::sqlite().await, Database::postgres().await, Database::mysql().await]
     {
         let ledger = Ledger::default();
         let [mut a, b] = banks(&database.url, &ledger).await;

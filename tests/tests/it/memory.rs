@@ -15,6 +15,7 @@ use crate::{counted, pay};
 #[tokio::test(flavor = "multi_thread")]
 async fn it_conforms() {
     conformance::check(MemoryStore::new()).await;
+    conformance::check_when_full(MemoryStore::with_budget(1 << 20)).await;
 }
 
 #[tokio::test]

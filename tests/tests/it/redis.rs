@@ -36,6 +36,10 @@ async fn it_keeps_the_contract() {
     let redis = Redis::start("").await;
     contract::check(RedisStore::single(client(&redis)).connect().await.unwrap()).await;
     assert!(!redis.shows("INFO commandstats", "cmdstat_wait").await, "no replica, so no waiting");
+
+    let small = Redis::start("maxmemory 4mb").await;
+    let store = RedisStore::single(client(&small)).connect().await.unwrap();
+    idem_runtime::store::conformance::check_when_full(store).await;
 }
 
 #[tokio::test]

@@ -36,9 +36,9 @@ async fn in_sqlite() {
 
 #[cfg(feature = "servers")]
 #[tokio::test]
-async fn in_postgres_and_mariadb() {
+async fn in_postgres_and_mysql() {
     in_sql(Database::postgres().await).await;
-    in_sql(Database::mariadb().await).await;
+    in_sql(Database::mysql().await).await;
 }
 
 #[cfg(feature = "servers")]

@@ -29,11 +29,11 @@ mod postgres {
 
 #[cfg(feature = "servers")]
 #[path = "."]
-mod mariadb {
+mod mysql {
     use sqlx::{MySql as Db, MySqlConnection as Connection};
 
     async fn start() -> super::Database {
-        super::Database::mariadb().await
+        super::Database::mysql().await
     }
 
     mod suite;

@@ -1,0 +1,81 @@
+//! How a store fails.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::BoxError;
+
+/// A store's failure: its kind, and whether the call may have taken effect all the same.
+#[derive(Clone, Debug)]
+pub struct StoreError {
+    cause: Arc<dyn std::error::Error + Send + Sync>,
+    kind: FailureKind,
+    uncertain: bool,
+}
+
+/// Whether trying again can help, and whose fault it is if not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The store is down, slow, full or failing over. idem repeats its saves, and clients may retry.
+    Transient,
+    /// The store will refuse this call every time, as for a missing right or too large a value.
+    Permanent,
+    /// The body's own statements made its transaction fail.
+    Application,
+}
+
+impl FailureKind {
+    /// Its name in metrics: `transient`, `permanent` or `application`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Transient => "transient",
+            Self::Permanent => "permanent",
+            Self::Application => "application",
+        }
+    }
+}
+
+impl StoreError {
+    /// The call may or may not have taken effect. When in doubt, use this.
+    pub fn uncertain(cause: impl Into<BoxError>) -> Self {
+        Self::new(cause, FailureKind::Transient, true)
+    }
+
+    /// The call changed nothing, and may succeed later: it was not sent, or the store is full.
+    pub fn refused(cause: impl Into<BoxError>) -> Self {
+        Self::new(cause, FailureKind::Transient, false)
+    }
+
+    /// The call changed nothing, and would fail again. A result that gets this is kept as
+    /// `not_replayable`.
+    pub fn permanent(cause: impl Into<BoxError>) -> Self {
+        Self::new(cause, FailureKind::Permanent, false)
+    }
+
+    pub(crate) fn new(cause: impl Into<BoxError>, kind: FailureKind, uncertain: bool) -> Self {
+        Self { cause: cause.into().into(), kind, uncertain }
+    }
+
+    /// Whether the call may have taken effect.
+    pub fn is_uncertain(&self) -> bool {
+        self.uncertain
+    }
+
+    /// Whether trying again can help.
+    pub fn kind(&self) -> FailureKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cause.fmt(f)
+    }
+}
+
+impl std::error::Error for StoreError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.cause)
+    }
+}
