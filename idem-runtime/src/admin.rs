@@ -254,6 +254,9 @@ fn state(entry: &Entry) -> State {
         Some(Record::Claim { operation, attempt, .. }) => {
             State::Unknown { operation: operation.to_owned(), attempt }
         }
+        Some(Record::Result { payload: [], .. }) => {
+            State::Done { outcome: "not kept".to_owned(), body: None }
+        }
         Some(Record::Result { payload, .. }) => {
             done(entry.value.slice_ref(payload)).unwrap_or(State::Unreadable)
         }

@@ -1,6 +1,7 @@
 //! From a URL to a store.
 //!
-//! No error repeats any part of the URL: a password with a stray `?` or `/` can end up in any.
+//! No error repeats any part of the URL but a setting's name: a password with a stray `?` or `/`
+//! can end up in any.
 
 #![cfg_attr(not(all(feature = "redis", feature = "sql")), allow(dead_code))]
 
@@ -56,6 +57,7 @@ pub(crate) struct StoreUrl<'a> {
     pub(crate) scheme: String,
     /// What stands between `://` and the query.
     pub(crate) address: &'a str,
+    query: &'a str,
     /// The query's `name=value` pairs that no one has taken yet, still encoded.
     pub(crate) pairs: Vec<&'a str>,
     known: Vec<&'static str>,
@@ -69,7 +71,7 @@ impl<'a> StoreUrl<'a> {
         }
         let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
         let pairs = query.split('&').filter(|pair| !pair.is_empty()).collect();
-        Ok(Self { scheme: scheme.to_ascii_lowercase(), address, pairs, known: Vec::new() })
+        Ok(Self { scheme: scheme.to_ascii_lowercase(), address, query, pairs, known: Vec::new() })
     }
 
     /// Takes the setting `name`, whose value must be what `expected` describes.
@@ -98,9 +100,16 @@ impl<'a> StoreUrl<'a> {
         if self.pairs.is_empty() {
             return Ok(());
         }
+        // A password with a stray `?` has an `@` after it.
+        let is_plain = |name: &&str| {
+            !self.query.contains('@')
+                && name.bytes().all(|byte| byte.is_ascii_alphabetic() || b"_-".contains(&byte))
+        };
+        let name = self.pairs.first().and_then(|pair| pair.split_once('=')).map(|(name, _)| name);
+        let name = name.filter(is_plain).map(|name| format!(" `{name}`")).unwrap_or_default();
         let known = self.known.join(", ");
         Err(invalid(format!(
-            "unknown setting; this store has {known} (in a password, write `?` as %3F)"
+            "unknown setting{name}; this store has {known} (in a password, write `?` as %3F)"
         )))
     }
 }

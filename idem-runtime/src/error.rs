@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Id;
-use crate::store::StoreError;
+use crate::store::{FailureKind, StoreError};
 
 /// Why a call got no result. Its text is safe to show to the caller, and says what to do.
 ///
@@ -70,6 +70,19 @@ pub enum Error {
          the same key."
     )]
     StoreUnavailable(#[source] StoreError),
+    /// The store refuses the call, and will until an operator mends it, as by granting a right.
+    #[error(
+        "The idempotency store refuses this service's calls, so the work could not go on. Its \
+         operator will find the cause in the log."
+    )]
+    StoreRejected(#[source] StoreError),
+    /// The body's own statements kept its transaction from committing: it broke a deferred
+    /// constraint, or went on after a database error. Nothing was committed, and the key is free.
+    #[error(
+        "The database refused this request's changes, so its transaction was rolled back. Sending \
+         it again unchanged may fail the same way."
+    )]
+    TransactionFailed(#[source] StoreError),
     /// The token was never issued, has expired, or is another caller's.
     #[error(
         "This token is unknown, has expired, or was issued to someone else. If it was used before, look up the result; otherwise ask for a new one."
@@ -133,6 +146,8 @@ impl Error {
             Self::NotReplayable { .. } => "not_replayable",
             Self::RecordUnreadable(_) => "record_unreadable",
             Self::StoreUnavailable(_) => "store_unavailable",
+            Self::StoreRejected(_) => "store_rejected",
+            Self::TransactionFailed(_) => "transaction_failed",
             Self::TokenInvalid => "token_invalid",
             Self::Locked => "locked",
             Self::RolledBack => "rolled_back",
@@ -176,7 +191,11 @@ impl Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        Self::StoreUnavailable(error)
+        match error.kind() {
+            FailureKind::Transient => Self::StoreUnavailable(error),
+            FailureKind::Permanent => Self::StoreRejected(error),
+            FailureKind::Application => Self::TransactionFailed(error),
+        }
     }
 }
 

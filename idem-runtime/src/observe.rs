@@ -5,6 +5,7 @@
 use tracing::Span;
 use tracing::field::{Empty, display};
 
+use crate::store::FailureKind;
 use crate::{Error, Id};
 
 pub(crate) fn span(operation: &str) -> Span {
@@ -41,6 +42,12 @@ pub(crate) fn refusal(span: &Span, operation: &str, error: &Error) {
     match error {
         Error::Misconfigured(cause) => {
             tracing::error!(operation, code, %cause, "idem is set up wrongly");
+        }
+        Error::StoreRejected(cause) => {
+            tracing::error!(operation, code, %cause, "the store refuses a call for good");
+        }
+        Error::TransactionFailed(cause) => {
+            tracing::error!(operation, code, %cause, "a body's transaction cannot commit");
         }
         Error::StepNameReused | Error::RecordUnreadable(_) => {
             tracing::error!(operation, code, id, "{error}");
@@ -79,12 +86,13 @@ impl StoreCall {
         }
     }
 
-    pub(crate) fn end(self, call: &'static str, is_ok: bool) {
+    pub(crate) fn end(self, call: &'static str, failure: Option<FailureKind>) {
         #[cfg(feature = "metrics")]
         {
             metrics::histogram!("idem_store_seconds", "call" => call).record(self.start.elapsed());
-            if !is_ok {
-                metrics::counter!("idem_store_errors_total", "call" => call).increment(1);
+            if let Some(kind) = failure {
+                metrics::counter!("idem_store_errors_total", "call" => call, "kind" => kind.name())
+                    .increment(1);
             }
         }
     }

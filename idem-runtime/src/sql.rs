@@ -69,7 +69,7 @@ impl<DB: Database, K: Bind<DB>> Update<DB, K> {
             "UPDATE {name} SET {}{column} = {column} + 1 WHERE {key} = ? AND {column} = ?",
             self.sets
         );
-        if DB::execute(connection, Statement { sql, arguments }).await? > 0 {
+        if DB::execute(connection, Statement { sql, arguments, may_keep: true }).await? > 0 {
             return Ok(Versioned::Applied(expected.saturating_add(1)));
         }
         let exists =
@@ -100,7 +100,9 @@ impl<DB: Database, K: Bind<DB>> Update<DB, K> {
             add(&mut arguments, *from)?;
             sql += ", ?";
         }
-        if DB::execute(connection, Statement { sql: sql + ")", arguments }).await? > 0 {
+        if DB::execute(connection, Statement { sql: sql + ")", arguments, may_keep: true }).await?
+            > 0
+        {
             return Ok(Moved::Applied);
         }
         let row = |arguments: &mut DB::Arguments| add(arguments, &self.key);

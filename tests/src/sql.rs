@@ -103,8 +103,9 @@ impl Database {
             .args(["--bind-address=127.0.0.1", "--socket=socket", &format!("--port={port}")])
             .arg(format!("--init-file={}", first_statements.display()))
             .stderr(Stdio::null());
+        // Without TLS, so that a relay can read the statements.
         Self::ready(
-            format!("mysql://root@127.0.0.1:{port}/test"),
+            format!("mysql://root@127.0.0.1:{port}/test?ssl-mode=disabled"),
             port,
             Some(Process::start(server)),
             dir,

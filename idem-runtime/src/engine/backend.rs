@@ -7,8 +7,9 @@ use futures_util::TryFutureExt;
 use futures_util::future::poll_immediate;
 
 use super::gate::Sighting;
+use super::settlement::without_result;
 use super::{Engine, Lent};
-use crate::store::transaction::{Began, Reply, Transaction, Transactions};
+use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
 use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::{Error, Id, observe};
 
@@ -84,10 +85,13 @@ impl Engine {
         })
     }
 
-    pub(super) async fn commit(&self, transaction: &Lent, result: Write) -> Result<(), Error> {
+    /// Commits with `record`, or with what is left of it if the store cannot hold it.
+    pub(super) async fn commit(&self, transaction: &Lent, record: Write) -> Result<(), Error> {
         let mut transaction = transaction.lock().await;
         // This also finds a transaction that the body has aborted, whose commit would say nothing.
-        self.limited("write", transaction.replace(result)).await?;
+        if let Err(error) = self.limited("write", transaction.replace(record.clone())).await {
+            self.limited("write", transaction.replace(without_result(record, error)?)).await?;
+        }
         self.limited("commit", transaction.commit()).await.map_err(|error| {
             match error.is_uncertain() {
                 true => Error::CommitUnknown(error),
@@ -96,9 +100,10 @@ impl Engine {
         })
     }
 
-    pub(super) async fn roll_back(&self, transaction: &Lent) {
+    pub(super) async fn roll_back(&self, transaction: &Lent) -> RolledBack {
         // If it fails, so does the connection, and the database rolls back by itself.
-        _ = self.limited("rollback", transaction.lock().await.roll_back()).await;
+        let rolled_back = self.limited("rollback", transaction.lock().await.roll_back()).await;
+        rolled_back.unwrap_or(RolledBack::Wholly)
     }
 
     /// Sets a timer only for a call that does not finish at once.
@@ -116,7 +121,7 @@ impl Engine {
                 Err(StoreError::uncertain(format!("the store did not answer in {limit:?}")))
             }),
         };
-        timer.end(name, reply.is_ok());
+        timer.end(name, reply.as_ref().err().map(StoreError::kind));
         reply
     }
 }

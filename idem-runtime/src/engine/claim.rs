@@ -19,7 +19,7 @@ use super::gate::{Counted, Seat, Sighting};
 use super::record::{Binding, Owner, Record, Request, Seed};
 use super::settlement::Settlement;
 use super::{Call, Engine, Front, Policy, lock};
-use crate::store::transaction::Transaction;
+use crate::store::transaction::{RolledBack, Transaction};
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
 
@@ -222,7 +222,7 @@ impl<'e> Claim<'e> {
         if let Some(transaction) = self.transaction.clone() {
             let Policy { lease, ttl, .. } = self.policy;
             let committed = Record::committed(&self.record);
-            self.engine.commit(&transaction, self.write(committed.clone(), lease + ttl)).await?;
+            self.commit(&transaction, committed.clone(), lease + ttl).await?;
             self.record = committed;
             self.transaction = None;
         }
@@ -259,10 +259,25 @@ impl<'e> Claim<'e> {
             self.settle(Debt::Result(result)).await;
             return Ok(());
         };
-        let commit = self.engine.commit(&transaction, self.write(result.clone(), self.policy.ttl));
-        let committed = Box::pin(commit).await;
-        self.seat.leave(|| committed.is_ok().then(|| Ok(Sighting::of(result))));
-        committed
+        Box::pin(self.commit(&transaction, result.clone(), self.policy.ttl)).await?;
+        self.seat.leave(|| Some(Ok(Sighting::of(result))));
+        Ok(())
+    }
+
+    /// Commits `transaction` with `record`, or else rolls it back.
+    async fn commit(
+        &mut self,
+        transaction: &Lent,
+        record: Bytes,
+        keep: Duration,
+    ) -> Result<(), Error> {
+        let Err(error) = self.engine.commit(transaction, self.write(record, keep)).await else {
+            return Ok(());
+        };
+        Err(match self.crash().await {
+            Error::RolledBack => error,
+            unknown => unknown,
+        })
     }
 
     /// Keeps the key for this request if it is freed, because the body has derived a key from it.
@@ -308,8 +323,12 @@ impl<'e> Claim<'e> {
     async fn settle(&mut self, debt: Debt) {
         self.debt = debt;
         if let Some(transaction) = &self.transaction {
-            Box::pin(self.engine.roll_back(transaction)).await;
-            return self.seat.leave(|| None);
+            if Box::pin(self.engine.roll_back(transaction)).await == RolledBack::Wholly {
+                return self.seat.leave(|| None);
+            }
+            // Some of the body's writes may stand, so it must not run again.
+            self.transaction = None;
+            self.debt = Debt::Crash;
         }
         match self.lock.take() {
             Some(mut lock) => drop(Box::pin(join(self.pay(), lock.pay())).await),
@@ -318,7 +337,7 @@ impl<'e> Claim<'e> {
     }
 
     async fn pay(&mut self) {
-        if let Some(settlement) = self.settlement()
+        if let Some(mut settlement) = self.settlement()
             && let Ok(written) = settlement.send(&self.engine).await
         {
             let tells = written && !matches!(self.debt, Debt::Withdrawal);

@@ -127,6 +127,10 @@ impl Call<'_> {
             Record::Freed { attempts, binding, .. } => {
                 Ok(take(attempts, false, binding.map(|binding| binding.seed)))
             }
+            Record::Result { payload: [], .. } => {
+                let outcome = "a result that the store refused".to_owned();
+                Err(Error::NotReplayable { id: self.id, outcome })
+            }
             Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
             claim if claim.is_running(*left) => Ok(Verdict::Wait),
             Record::Claim { is_committed: true, .. } => {

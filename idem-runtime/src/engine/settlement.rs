@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use super::Engine;
 use super::gate::Sighting;
-use crate::store::{StoreError, Write};
+use super::{Engine, Record};
+use crate::store::{FailureKind, StoreError, Write};
 
 pub(super) struct Settlement {
     pub(super) write: Write,
@@ -17,7 +17,17 @@ pub(super) struct Settlement {
 
 impl Settlement {
     /// Returns whether it was written. If not, the key has passed to another owner.
-    pub(super) async fn send(&self, engine: &Engine) -> Result<bool, StoreError> {
+    pub(super) async fn send(&mut self, engine: &Engine) -> Result<bool, StoreError> {
+        match self.send_as_it_is(engine).await {
+            Ok(is_written) => Ok(is_written),
+            Err(error) => {
+                self.write = without_result(self.write.clone(), error)?;
+                Box::pin(self.send_as_it_is(engine)).await
+            }
+        }
+    }
+
+    async fn send_as_it_is(&self, engine: &Engine) -> Result<bool, StoreError> {
         let mut found = engine.write(self.write.clone()).await?;
         // The claim itself may still be on its way, and land between these tries.
         for over in [&self.earlier, &self.write.over] {
@@ -28,12 +38,15 @@ impl Settlement {
         Ok(found.is_none())
     }
 
-    /// Keeps trying for as long as the record would have lived.
-    pub(super) async fn persist(self, engine: &Engine) {
+    /// Keeps trying for as long as the record would have lived, unless the store refuses it for good.
+    pub(super) async fn persist(mut self, engine: &Engine) {
         let _unsaved = engine.gate.unsaved.admit(usize::MAX);
         let (id, start) = (self.write.id, Instant::now());
         let mut pause = Duration::from_millis(10);
         while let Err(cause) = self.send(engine).await {
+            if cause.kind() != FailureKind::Transient {
+                return tracing::error!(%id, %cause, "the store refuses a key's outcome for good");
+            }
             if start.elapsed() >= self.write.keep {
                 return tracing::error!(%id, %cause, "a key's outcome expired unsaved");
             }
@@ -45,5 +58,18 @@ impl Settlement {
 
     pub(super) fn sighting(&self) -> Sighting {
         Sighting::Record(self.write.value.clone(), self.write.keep)
+    }
+}
+
+/// If `error` refuses a result for good, gives a write that says only that there was one.
+pub(super) fn without_result(write: Write, error: StoreError) -> Result<Write, StoreError> {
+    match Record::decode(&write.value) {
+        Some(Record::Result { request, payload: [_, ..] })
+            if error.kind() == FailureKind::Permanent =>
+        {
+            tracing::warn!(id = %write.id, cause = %error, "the store refuses a result, so it cannot be replayed");
+            Ok(Write { value: request.result(&[]), ..write })
+        }
+        _ => Err(error),
     }
 }

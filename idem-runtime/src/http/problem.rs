@@ -52,6 +52,8 @@ impl Problem {
             | Error::RecordUnreadable(_)
             | Error::Misconfigured(_)
             | Error::StepNameReused
+            | Error::StoreRejected(_)
+            | Error::TransactionFailed(_)
             | Error::RolledBack => StatusCode::INTERNAL_SERVER_ERROR,
             Error::StoreUnavailable(_) | Error::CommitUnknown(_) => StatusCode::SERVICE_UNAVAILABLE,
         }

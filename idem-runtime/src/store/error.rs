@@ -57,6 +57,12 @@ impl StoreError {
         Self { cause: cause.into().into(), kind, uncertain }
     }
 
+    /// The same failure, of a call that an earlier try may have carried out.
+    #[cfg(feature = "sql")]
+    pub(crate) fn into_uncertain(self) -> Self {
+        Self { uncertain: true, ..self }
+    }
+
     /// Whether the call may have taken effect.
     pub fn is_uncertain(&self) -> bool {
         self.uncertain

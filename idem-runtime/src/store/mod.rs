@@ -8,6 +8,8 @@ pub use bytes::Bytes;
 
 use crate::Id;
 
+#[cfg(any(feature = "redis", feature = "sql"))]
+mod background;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;

@@ -41,7 +41,14 @@ pub trait Transaction: Send {
 
     fn commit(&mut self) -> Reply<'_, ()>;
 
-    fn roll_back(&mut self) -> Reply<'_, ()>;
+    fn roll_back(&mut self) -> Reply<'_, RolledBack>;
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum RolledBack {
+    Wholly,
+    /// The transaction had ended under its body, whose later statements may each have committed.
+    Partly,
 }
 
 /// A connection that `transaction` can supply.

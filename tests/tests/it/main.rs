@@ -16,8 +16,10 @@ mod recording;
 mod released;
 mod requests;
 mod results;
+mod runtimes;
 mod simulation;
 mod sql;
+mod sqlite;
 mod streams;
 mod urls;
 
@@ -27,6 +29,10 @@ mod crashes;
 mod failover;
 #[cfg(feature = "servers")]
 mod ledger;
+#[cfg(feature = "servers")]
+mod mysql;
+#[cfg(feature = "servers")]
+mod postgres;
 #[cfg(feature = "servers")]
 mod redis;
 

@@ -1,5 +1,8 @@
 //! The few calls that idem makes on any of sqlx's databases, without their many trait bounds.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use futures_util::future::BoxFuture;
 use sqlx::{Arguments, AssertSqlSafe, Result, Row};
 
@@ -22,7 +25,11 @@ pub enum Argument<'a> {
 pub struct Statement<DB: sqlx::Database> {
     pub(crate) sql: String,
     pub(crate) arguments: DB::Arguments,
+    /// Whether the connection may keep it prepared, under a name.
+    pub(crate) may_keep: bool,
 }
+
+pub type ConnectOptions<DB> = <<DB as sqlx::Database>::Connection as sqlx::Connection>::Options;
 
 pub trait Driver: sqlx::Database {
     fn dialect(connection: &Self::Connection) -> Dialect;
@@ -37,8 +44,23 @@ pub trait Driver: sqlx::Database {
         statement: Statement<Self>,
     ) -> BoxFuture<'_, Result<Vec<Self::Row>>>;
     fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>>;
-    /// The id, value and time left in a row of a `select`.
-    fn columns(row: &Self::Row) -> Result<(Vec<u8>, Vec<u8>, i64)>;
+    /// Runs a script with no prepared statement, and gives the text columns of all its rows.
+    fn texts(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<Vec<String>>>;
+    fn bytes(row: &Self::Row, column: usize) -> Result<Vec<u8>>;
+    fn int(row: &Self::Row, column: usize) -> Result<i64>;
+
+    /// `options`, with nothing that a transaction pooler refuses or confuses.
+    fn for_pooler(options: ConnectOptions<Self>) -> ConnectOptions<Self> {
+        options
+    }
+
+    /// Turns each commit into a rollback while `is_open` is set. Returns whether it can.
+    fn veto_commits(
+        _: &mut Self::Connection,
+        _is_open: Arc<AtomicBool>,
+    ) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(async { Ok(false) })
+    }
 }
 
 impl<DB: Driver> Statement<DB> {
@@ -48,12 +70,12 @@ impl<DB: Driver> Statement<DB> {
     ) -> Result<Self> {
         let mut arguments = DB::Arguments::default();
         bound.into_iter().try_for_each(|argument| DB::bind(&mut arguments, argument))?;
-        Ok(Self { sql, arguments })
+        Ok(Self { sql, arguments, may_keep: true })
     }
 }
 
 macro_rules! driver {
-    ($database:ident, $connection:ident, $name:expr) => {
+    ($database:ident, $connection:ident, $name:expr $(, $own:item)?) => {
         impl Connection for sqlx::$connection {}
 
         impl Driver for sqlx::$database {
@@ -91,9 +113,23 @@ macro_rules! driver {
                 })
             }
 
-            fn columns(row: &Self::Row) -> Result<(Vec<u8>, Vec<u8>, i64)> {
-                Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?))
+            fn texts(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<Vec<String>>> {
+                Box::pin(async {
+                    let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(connection).await?;
+                    let cells = rows.iter().flat_map(|row| (0..row.len()).map(|column| row.try_get(column)));
+                    cells.collect()
+                })
             }
+
+            fn bytes(row: &Self::Row, column: usize) -> Result<Vec<u8>> {
+                row.try_get(column)
+            }
+
+            fn int(row: &Self::Row, column: usize) -> Result<i64> {
+                row.try_get(column)
+            }
+
+            $($own)?
         }
     };
 }
@@ -101,27 +137,37 @@ macro_rules! driver {
 /// Statements for many rows come in too many sizes to keep prepared.
 macro_rules! query {
     ($connection:ident, $statement:ident) => {{
-        let is_small = $statement.arguments.len() <= 32;
+        let keeps = $statement.may_keep && $statement.arguments.len() <= 32;
         let sql = AssertSqlSafe(Self::dialect($connection).number($statement.sql));
-        sqlx::query_with::<Self, _>(sql, $statement.arguments).persistent(is_small)
+        sqlx::query_with::<Self, _>(sql, $statement.arguments).persistent(keeps)
     }};
 }
 
 #[cfg(feature = "postgres")]
-driver!(Postgres, PgConnection, |_| <Self as sqlx::Database>::NAME);
+driver!(
+    Postgres,
+    PgConnection,
+    |_| <Self as sqlx::Database>::NAME,
+    fn for_pooler(options: ConnectOptions<Self>) -> ConnectOptions<Self> {
+        options.extra_float_digits(None).statement_cache_capacity(0)
+    }
+);
 #[cfg(feature = "mysql")]
 driver!(MySql, MySqlConnection, |_| <Self as sqlx::Database>::NAME);
 #[cfg(feature = "sqlite")]
-driver!(Sqlite, SqliteConnection, |_| <Self as sqlx::Database>::NAME);
+driver!(
+    Sqlite,
+    SqliteConnection,
+    |_| <Self as sqlx::Database>::NAME,
+    fn veto_commits(
+        connection: &mut Self::Connection,
+        is_open: Arc<AtomicBool>,
+    ) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(async {
+            let may_commit = move || !is_open.load(std::sync::atomic::Ordering::SeqCst);
+            connection.lock_handle().await?.set_commit_hook(may_commit);
+            Ok(true)
+        })
+    }
+);
 driver!(Any, AnyConnection, |connection| connection.backend_name());
-
-/// Whether the statement lost to another transaction, and changed nothing.
-pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
-    let Some(error) = error.as_database_error() else { return false };
-    let code = error.code().unwrap_or_default();
-    // Class 40 is a deadlock or a serialization failure, and 55P03 is Postgres's lock timeout.
-    // MySQL gives its own no code that tells them from other errors.
-    (code.len() == 5 && code.starts_with("40"))
-        || code == "55P03"
-        || ["Lock wait timeout", "NOWAIT"].iter().any(|text| error.message().contains(text))
-}

@@ -4,6 +4,23 @@ use std::time::Duration;
 
 use crate::SetupError;
 
+/// Gives `client` on a direct connection to Postgres. sqlx sends this setting when it connects, and
+/// a pooler, whose sessions outlast their clients, does not pass it on.
+pub(super) const DIRECTNESS: &str =
+    "SELECT source FROM pg_catalog.pg_settings WHERE name = 'extra_float_digits'";
+
+/// For one statement behind a pooler, what `Dialect::start_session` does for a direct connection.
+pub(super) const POOLED_BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
+
+/// Gives the two settings that decide whose rights a Postgres statement has.
+pub(super) const ROLE: &str = "SELECT convert_to(current_setting('session_authorization'), 'UTF8'), \
+    convert_to(current_setting('role'), 'UTF8')";
+
+/// Takes what `ROLE` gives, and sets it until the transaction ends.
+pub(super) const SET_ROLE: &str = "SELECT set_config('session_authorization', convert_from(?, 'UTF8'), true), \
+    set_config('role', convert_from(?, 'UTF8'), true)";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     Postgres,
@@ -30,6 +47,23 @@ impl Dialect {
         }
     }
 
+    /// Readies one of idem's own connections, whatever the server's defaults. On MySQL it gives the
+    /// packet limit, and on SQLite the database's file.
+    pub(super) fn start_session(self) -> &'static str {
+        match self {
+            Self::Postgres => {
+                "SET default_transaction_isolation = 'read committed'; \
+                SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+            }
+            Self::MySql => {
+                "SET autocommit = 1, sql_select_limit = 18446744073709551615, sql_safe_updates = 0; \
+                SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ; \
+                SELECT CAST(@@max_allowed_packet AS CHAR)"
+            }
+            Self::Sqlite => "SELECT file FROM pragma_database_list WHERE name = 'main'",
+        }
+    }
+
     /// Rewrites each `?` as the database wants it.
     pub(crate) fn number(self, sql: String) -> String {
         if self != Self::Postgres {
@@ -45,6 +79,9 @@ impl Dialect {
 #[derive(Clone, Debug)]
 pub(super) struct Statements {
     pub(super) dialect: Dialect,
+    /// The table's name, as the prefix gives it.
+    pub(super) name: String,
+    /// With its schema, once that is known, so that no body can point it elsewhere.
     pub(super) table: String,
 }
 
@@ -59,7 +96,20 @@ impl Statements {
                 "a table's `prefix` is up to 40 of a-z, 0-9 and _, and does not start with a digit";
             return Err(SetupError::Url(fix.to_owned()));
         }
-        Ok(Self { dialect, table: format!("{prefix}records") })
+        let name = format!("{prefix}records");
+        Ok(Self { dialect, table: name.clone(), name })
+    }
+
+    /// Gives the quoted name of the schema in which this session finds the table.
+    pub(super) fn locate(&self) -> String {
+        match self.dialect {
+            Dialect::Postgres => format!(
+                "SELECT CAST(CAST(relnamespace AS regnamespace) AS text) FROM pg_catalog.pg_class WHERE oid = CAST('{}' AS regclass)",
+                self.name
+            ),
+            Dialect::MySql => "SELECT CONCAT('`', REPLACE(DATABASE(), '`', '``'), '`')".to_owned(),
+            Dialect::Sqlite => "SELECT 'main'".to_owned(),
+        }
     }
 
     pub(super) fn schema(&self) -> String {
@@ -68,7 +118,7 @@ impl Statements {
             Dialect::MySql => include_str!("../../../sql/mysql.sql"),
             Dialect::Sqlite => include_str!("../../../sql/sqlite.sql"),
         };
-        schema.replace("idem_records", &self.table)
+        schema.replace("idem_records", &self.name)
     }
 
     /// Takes value, lifetime and id for each row. Skips ids that have a row, expired or not.
@@ -95,7 +145,10 @@ impl Statements {
         }
         let (set, holds) = (set("w.column1", "w.column2"), holds("w.column4"));
         match self.dialect {
-            Dialect::MySql => format!("UPDATE {} {set} WHERE {holds}", self.joined(rows, 4, 3)),
+            Dialect::MySql => format!(
+                "UPDATE {} {set} WHERE {holds}",
+                self.joined(rows, &["value", "expires_at", "id", "value"])
+            ),
             _ => {
                 let values = list("(?, ?, ?, ?)", rows, ", ");
                 format!(
@@ -114,7 +167,7 @@ impl Statements {
         )
     }
 
-    /// Takes an id to start after. Gives a page of rows as `select` does, with no values.
+    /// Takes an id to start after. Gives a page of ids.
     pub(super) fn page(&self, only_expired: bool) -> String {
         let (table, now) = (&self.table, self.dialect.now());
         let rest = if only_expired {
@@ -122,10 +175,7 @@ impl Statements {
         } else {
             "ORDER BY id".into()
         };
-        format!(
-            "SELECT id, id, expires_at FROM {table} WHERE id > ? {rest} LIMIT {}",
-            super::MAX_ROWS
-        )
+        format!("SELECT id FROM {table} WHERE id > ? {rest} LIMIT {}", super::MAX_ROWS)
     }
 
     /// Takes ids, and deletes those rows that have expired.
@@ -133,7 +183,7 @@ impl Statements {
         let (table, now) = (&self.table, self.dialect.now());
         match self.dialect {
             Dialect::MySql => {
-                format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, 1, 1))
+                format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, &["id"]))
             }
             _ => format!(
                 "DELETE FROM {table} WHERE id IN ({}) AND expires_at <= {now}",
@@ -142,18 +192,36 @@ impl Statements {
         }
     }
 
-    /// MySQL locks every row that it reads on the way, so it must be held to the primary key.
-    fn joined(&self, rows: usize, columns: usize, id: usize) -> String {
-        let row: Vec<_> = (1..=columns).map(|column| format!("? AS column{column}")).collect();
-        let values = list(&format!("SELECT {}", row.join(", ")), rows, " UNION ALL ");
+    /// Joins the table to `rows` rows of parameters, which are typed as its `columns` are.
+    ///
+    /// Without the empty first branch, MySQL takes each for text of up to 64 KiB. It also locks every
+    /// row that it reads on the way, so it must be held to the primary key.
+    fn joined(&self, rows: usize, columns: &[&str]) -> String {
+        let table = &self.table;
+        let numbered = || columns.iter().zip(1..);
+        let typed: Vec<_> =
+            numbered().map(|(name, number)| format!("{name} AS column{number}")).collect();
+        let id = numbered().find(|(name, _)| **name == "id").map_or(1, |(_, number)| number);
+        let values = format!(" UNION ALL SELECT {}", list("?", columns.len(), ", ")).repeat(rows);
         format!(
-            "({values}) AS w STRAIGHT_JOIN {} AS r FORCE INDEX (PRIMARY) ON r.id = w.column{id}",
-            self.table
+            "(SELECT {} FROM {table} WHERE 1 = 0{values}) AS w STRAIGHT_JOIN {table} AS r FORCE INDEX (PRIMARY) ON r.id = w.column{id}",
+            typed.join(", ")
         )
     }
 
     pub(super) fn begin(&self) -> &'static str {
-        if self.dialect == Dialect::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" }
+        match self.dialect {
+            Dialect::Postgres => "BEGIN",
+            // A deadlock ends the transaction. With autocommit on, a body that carried on would then
+            // commit each later statement.
+            Dialect::MySql => "SET @idem_autocommit = @@autocommit, autocommit = 0; BEGIN",
+            Dialect::Sqlite => "BEGIN IMMEDIATE",
+        }
+    }
+
+    /// What undoes the settings of `begin`, once the transaction has ended.
+    pub(super) fn after_end(&self) -> Option<&'static str> {
+        (self.dialect == Dialect::MySql).then_some("SET autocommit = @idem_autocommit")
     }
 
     /// A `select` to run before a transaction, so that a duplicate need not wait inside one.
@@ -172,7 +240,8 @@ impl Statements {
     pub(super) fn claim(&self, replaces: bool) -> String {
         let (table, now) = (&self.table, self.dialect.now());
         let unlocked = format!(
-            "pg_try_advisory_xact_lock(hashtextextended('{table}' || encode($3, 'hex'), 0))"
+            "pg_try_advisory_xact_lock(hashtextextended('{}' || encode($3, 'hex'), 0))",
+            self.name
         );
         match (self.dialect, replaces) {
             (Dialect::Postgres, true) => format!("{} AND (SELECT {unlocked})", self.update(1)),
@@ -189,7 +258,7 @@ impl Statements {
         let insert = format!("INSERT INTO {} (id, value, expires_at) VALUES (?, ?, 0)", self.table);
         match self.dialect {
             Dialect::MySql => insert + " ON DUPLICATE KEY UPDATE id = id",
-            _ => format!("{insert} ON CONFLICT (id) DO UPDATE SET value = {}.value", self.table),
+            _ => format!("{insert} ON CONFLICT (id) DO UPDATE SET value = {}.value", self.name),
         }
     }
 
@@ -215,21 +284,47 @@ impl Statements {
         }
     }
 
-    /// Gives a row if a commit may not be on disk when it returns, and the fix.
-    pub(super) fn undurable(&self) -> (&'static str, &'static str) {
+    /// Each gives a row if a crash can lose a commit, and comes with the fix.
+    pub(super) fn undurable(&self) -> Vec<(String, &'static str)> {
+        let Self { name, table, .. } = self;
+        let when = |condition: &str, fix| {
+            (format!("SELECT 'unsafe' FROM (SELECT 1 AS one) AS t WHERE {condition}"), fix)
+        };
         match self.dialect {
-            Dialect::Postgres => (
-                "SELECT 1 WHERE current_setting('synchronous_commit') = 'off' OR current_setting('fsync') = 'off'",
-                "turn on synchronous_commit and fsync",
-            ),
-            Dialect::MySql => (
-                "SELECT 1 FROM DUAL WHERE @@innodb_flush_log_at_trx_commit <> 1",
-                "set innodb_flush_log_at_trx_commit to 1",
-            ),
-            Dialect::Sqlite => (
-                "SELECT 1 FROM pragma_synchronous WHERE synchronous < 2",
-                "set synchronous to FULL",
-            ),
+            Dialect::Postgres => vec![
+                when("current_setting('fsync') = 'off'", "turn on fsync"),
+                when(
+                    "(SELECT reset_val FROM pg_catalog.pg_settings WHERE name = 'synchronous_commit') = 'off'",
+                    "turn on synchronous_commit",
+                ),
+                when(
+                    &format!(
+                        "(SELECT relpersistence FROM pg_catalog.pg_class WHERE oid = CAST('{}' AS regclass)) <> 'p'",
+                        table.replace('\'', "''")
+                    ),
+                    "make the table LOGGED",
+                ),
+            ],
+            Dialect::MySql => vec![
+                when(
+                    "@@innodb_flush_log_at_trx_commit <> 1",
+                    "set innodb_flush_log_at_trx_commit to 1",
+                ),
+                when("@@log_bin AND @@sync_binlog <> 1", "set sync_binlog to 1"),
+                when(
+                    &format!(
+                        "NOT EXISTS (SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = '{name}' AND engine = 'InnoDB')"
+                    ),
+                    "give the table the InnoDB engine",
+                ),
+            ],
+            Dialect::Sqlite => vec![
+                when("(SELECT synchronous FROM pragma_synchronous) < 2", "set synchronous to FULL"),
+                when(
+                    "(SELECT file FROM pragma_database_list WHERE name = 'main') = ''",
+                    "keep the database in a file",
+                ),
+            ],
         }
     }
 }

@@ -5,8 +5,11 @@ use std::time::Duration;
 use sqlx::Pool;
 
 use super::SqlStore;
+use super::connections::Connections;
 use super::database::Database;
 use super::dialect::Statements;
+use super::role::Role;
+use super::table::Table;
 use crate::SetupError;
 use crate::store::{StoreError, usage};
 
@@ -33,20 +36,28 @@ impl<DB: Database> SqlStore<DB> {
     ///
     /// As for `open`, or `prefix` is not a plain lower-case identifier.
     pub async fn with_prefix(pool: Pool<DB>, prefix: &str) -> Result<Self, SetupError> {
-        let mut connection = pool.acquire().await.map_err(failed)?;
-        let sql = Statements::new(DB::dialect(&connection), prefix)?;
+        let connections = Connections::new(pool);
+        let mut lease = connections.acquire().await.map_err(failed)?;
+        let connection = lease.connection();
+        let mut sql = Statements::new(DB::dialect(connection), prefix)?;
         // Looking first needs no right to create. Creating can fail when processes start together.
         let look = format!("SELECT id, value, expires_at FROM {} WHERE 1 = 0", sql.table);
         let mut failures = Vec::new();
-        while let Err(missing) = DB::script(&mut connection, look.clone()).await {
+        while let Err(missing) = DB::script(connection, look.clone()).await {
             if failures.len() == 5 {
                 return Err(failed(failures.into_iter().flatten().next().unwrap_or(missing)));
             }
-            failures.push(DB::script(&mut connection, sql.schema()).await.err());
+            failures.push(DB::script(connection, sql.schema()).await.err());
             tokio::time::sleep(Duration::from_millis(10) * (failures.len() as u32 - 1)).await;
         }
-        drop(connection);
+        let schema = DB::texts(connection, sql.locate()).await.map_err(failed)?;
+        // A `?` would be taken for a parameter.
+        if let Some(schema) = schema.first().filter(|schema| !schema.contains('?')) {
+            sql.table = format!("{schema}.{}", sql.name);
+        }
+        let role = Role::current(&mut lease.session(&sql)).await.map_err(failed)?;
+        connections.release(lease, &Ok(()));
         usage::open_shared()?;
-        Ok(Self::start(pool, sql))
+        Ok(Self::start(Table::new(connections, sql, role)))
     }
 }

@@ -1,154 +1,210 @@
 //! Conditional writes and reads of many rows, in a few statements on one connection.
+//!
+//! The unique index and the `WHERE` clause decide every race; a `select` afterwards only learns who won.
 
-use std::time::Duration;
-
-use foldhash::HashMap;
 use sqlx::Result;
 
-use super::database::{Argument, Driver, Statement, is_conflict};
-use super::dialect::Statements;
+use super::database::Driver;
+use super::failure::Failure;
+use super::session::{self, Applied, Session};
 use crate::Id;
-use crate::store::{Entry, Write};
+use crate::store::{Entry, StoreError, Write};
 
+#[derive(Clone)]
 pub(super) enum Call {
     Write(Write),
     Read(Id),
 }
 
-impl Call {
-    fn id(&self) -> &Id {
-        let (Self::Write(Write { id, .. }) | Self::Read(id)) = self;
-        id
-    }
+/// What a read found, or what is in a write's way.
+pub(super) type Answer = Result<Option<Entry>, StoreError>;
+
+/// A call, and how far it has come.
+pub(super) struct Pending {
+    call: Call,
+    next: Next,
+    may_be_written: bool,
 }
 
-/// The rows that exist, and for each the value, unless it has expired.
-pub(super) type Found = HashMap<Id, Option<Entry>>;
-
-pub(super) async fn select<DB: Driver>(
-    connection: &mut DB::Connection,
-    sql: String,
-    ids: &[Id],
-) -> Result<Found> {
-    let statement = Statement::new(sql, ids.iter().map(|id| Argument::Bytes(id.as_bytes())))?;
-    let entry = |row| {
-        let (id, value, left) = DB::columns(row)?;
-        let id = id.try_into().map_err(|_| sqlx::Error::Decode("an id is not 16 bytes".into()))?;
-        let expires_in =
-            u64::try_from(left).ok().filter(|left| *left > 0).map(Duration::from_millis);
-        Ok((
-            Id::from_bytes(id),
-            expires_in.map(|expires_in| Entry { value: value.into(), expires_in }),
-        ))
-    };
-    DB::fetch(connection, statement).await?.iter().map(entry).collect()
-}
-
-/// Runs an `update` if `replaces`, or else an `insert`. Returns whether every write was applied.
-pub(super) async fn apply<DB: Driver>(
-    connection: &mut DB::Connection,
-    sql: String,
-    replaces: bool,
-    writes: &[&Write],
-) -> Result<bool> {
-    let mut arguments = Vec::with_capacity(4 * writes.len());
-    for write in writes {
-        let keep = write.keep.as_millis().max(1).try_into().unwrap_or(i64::MAX / 2);
-        arguments.extend([
-            Argument::Bytes(&write.value),
-            Argument::Int(keep),
-            Argument::Bytes(write.id.as_bytes()),
-        ]);
-        arguments
-            .extend(replaces.then(|| Argument::Bytes(write.over.as_deref().unwrap_or_default())));
-    }
-    Ok(DB::execute(connection, Statement::new(sql, arguments)?).await? == writes.len() as u64)
-}
-
-/// What a call needs next.
 enum Next {
     Insert,
     Update,
     Select,
-    /// What a read found, or what is in a write's way.
-    Done(Option<Entry>),
+    /// The server counted it as written. A claim needs more proof than that.
+    Confirm,
+    Done(Answer),
 }
 
-/// Answers each call. The unique index and the `WHERE` clause decide every race; a `select`
-/// afterwards only learns who won.
-pub(super) async fn answer<DB: Driver>(
-    connection: &mut DB::Connection,
-    sql: &Statements,
-    calls: &[Call],
-) -> Result<Vec<Option<Entry>>> {
-    let first = |call: &Call| match call {
-        Call::Write(Write { over: None, .. }) => Next::Insert,
-        Call::Write(_) => Next::Update,
-        Call::Read(_) => Next::Select,
-    };
-    let mut steps: Vec<_> = calls.iter().map(first).collect();
-    let mut failure = sqlx::Error::Protocol("the records kept changing".into());
-    for _ in 0..8 {
-        match round::<DB>(connection, sql, calls, &mut steps).await {
-            Err(error) if is_conflict(&error) => failure = error,
-            result => result?,
-        }
-        if steps.iter().all(|step| matches!(step, Next::Done(_))) {
-            return Ok(steps
-                .into_iter()
-                .map(|step| if let Next::Done(found) = step { found } else { None })
-                .collect());
+impl Pending {
+    pub(super) fn new(call: Call) -> Self {
+        let next = match &call {
+            Call::Write(Write { over: None, .. }) => Next::Insert,
+            Call::Write(_) => Next::Update,
+            Call::Read(_) => Next::Select,
+        };
+        Self { call, next, may_be_written: false }
+    }
+
+    /// Its answer, or else `failure`, which is what stopped the batch.
+    pub(super) fn into_answer(self, failure: Option<&StoreError>) -> Answer {
+        let answer = match self.next {
+            Next::Done(answer) => answer,
+            _ => Err(failure
+                .cloned()
+                .unwrap_or_else(|| StoreError::refused("the records kept changing"))),
+        };
+        answer.map_err(|error| if self.may_be_written { error.into_uncertain() } else { error })
+    }
+
+    fn id(&self) -> Id {
+        let (Call::Write(Write { id, .. }) | Call::Read(id)) = &self.call;
+        *id
+    }
+
+    fn write(&self) -> Option<&Write> {
+        if let Call::Write(write) = &self.call { Some(write) } else { None }
+    }
+
+    /// What it needs next, given its row.
+    fn after(&self, row: Option<&Entry>) -> Next {
+        let live = row.filter(|row| session::is_live(row));
+        let Some(write) = self.write() else { return Next::Done(Ok(live.cloned())) };
+        match (row, live) {
+            (None, _) => Next::Insert,
+            (Some(row), _) if matches!(self.next, Next::Confirm) && row.value == write.value => {
+                Next::Done(Ok(None))
+            }
+            (_, Some(live)) if Some(&live.value) != write.over.as_ref() => {
+                Next::Done(Ok((live.value != write.value).then(|| live.clone())))
+            }
+            _ => Next::Update,
         }
     }
-    Err(failure)
+}
+
+/// Takes each call as far as it can go. After an error, it can be run again on another connection.
+pub(super) async fn advance<DB: Driver>(
+    session: &mut Session<'_, DB>,
+    calls: &mut [Pending],
+    max_packet: usize,
+) -> Result<()> {
+    let mut outcome = Ok(());
+    for _ in 0..8 {
+        outcome = round(session, calls, max_packet).await;
+        let is_done = |call: &Pending| matches!(call.next, Next::Done(_));
+        if calls.iter().all(is_done)
+            || outcome.as_ref().is_err_and(|error| Failure::of(error) != Failure::Conflict)
+        {
+            break;
+        }
+    }
+    outcome
 }
 
 async fn round<DB: Driver>(
-    connection: &mut DB::Connection,
-    sql: &Statements,
-    calls: &[Call],
-    steps: &mut [Next],
+    session: &mut Session<'_, DB>,
+    calls: &mut [Pending],
+    max_packet: usize,
 ) -> Result<()> {
     for replaces in [true, false] {
-        let is_due =
-            |step: &Next| matches!((step, replaces), (Next::Update, true) | (Next::Insert, false));
-        let due = calls.iter().zip(&*steps).filter(|(_, step)| is_due(step));
-        let mut writes: Vec<_> = due
-            .filter_map(|(call, _)| if let Call::Write(write) = call { Some(write) } else { None })
-            .collect();
-        if writes.is_empty() {
-            continue;
+        let mut due = Vec::new();
+        for call in &mut *calls {
+            if matches!((&call.next, replaces), (Next::Update, true) | (Next::Insert, false)) {
+                match call.write().map(|write| session::check_size(write, max_packet)) {
+                    Some(Err(error)) => call.next = Next::Done(Err(error)),
+                    _ => due.push(call),
+                }
+            }
         }
         // In one order everywhere, so that two batches seldom deadlock.
-        writes.sort_by_key(|write| write.id);
-        let statement = if replaces { sql.update(writes.len()) } else { sql.insert(writes.len()) };
-        let all = apply::<DB>(connection, statement, replaces, &writes).await?;
-        for step in steps.iter_mut().filter(|step| is_due(step)) {
-            *step = if all { Next::Done(None) } else { Next::Select };
-        }
+        due.sort_by_key(|call| call.id());
+        write(session, replaces, &mut due, max_packet).await?;
     }
 
-    let unsure: Vec<_> =
-        calls.iter().zip(steps).filter(|(_, step)| matches!(step, Next::Select)).collect();
-    let ids: Vec<Id> = unsure.iter().map(|(call, _)| *call.id()).collect();
-    if ids.is_empty() {
-        return Ok(());
+    let is_due = |call: &&mut Pending| matches!(call.next, Next::Select | Next::Confirm);
+    let due: Vec<_> = calls.iter_mut().filter(is_due).collect();
+    if !due.is_empty() {
+        let ids: Vec<Id> = due.iter().map(|call| call.id()).collect();
+        let found = session.select(session.sql.select(ids.len()), &ids).await?;
+        for call in due {
+            call.next = call.after(found.get(&call.id()));
+        }
     }
-    let found = select::<DB>(connection, sql.select(ids.len()), &ids).await?;
-    for (call, step) in unsure {
-        *step = match (call, found.get(call.id())) {
-            (Call::Read(_), row) => Next::Done(row.cloned().flatten()),
-            (_, None) => Next::Insert,
-            (_, Some(None)) => Next::Update,
-            (Call::Write(write), Some(Some(entry)))
-                if Some(&entry.value) == write.over.as_ref() =>
-            {
-                Next::Update
+    Ok(())
+}
+
+/// Writes `calls` in one statement. If that is too large, or one of them is bad, it halves them.
+async fn write<DB: Driver>(
+    session: &mut Session<'_, DB>,
+    replaces: bool,
+    calls: &mut [&mut Pending],
+    max_packet: usize,
+) -> Result<()> {
+    let mut groups = vec![calls];
+    while let Some(group) = groups.pop().filter(|group| !group.is_empty()) {
+        let size: usize = group.iter().filter_map(|call| call.write()).map(session::size).sum();
+        if size <= max_packet || group.len() == 1 {
+            match write_at_once(session, replaces, group).await {
+                Err(error) if Failure::of(&error) == Failure::Permanent => {
+                    if let [only] = group {
+                        only.next = Next::Done(Err(StoreError::permanent(error)));
+                        continue;
+                    }
+                }
+                written => {
+                    written?;
+                    continue;
+                }
             }
-            (Call::Write(write), Some(Some(entry))) => {
-                Next::Done((entry.value != write.value).then(|| entry.clone()))
+        }
+        let (first, second) = group.split_at_mut(group.len() / 2);
+        groups.extend([second, first]);
+    }
+    Ok(())
+}
+
+async fn write_at_once<DB: Driver>(
+    session: &mut Session<'_, DB>,
+    replaces: bool,
+    calls: &mut [&mut Pending],
+) -> Result<()> {
+    // Set beforehand, in case this future is dropped.
+    let before: Vec<_> =
+        calls.iter_mut().map(|call| std::mem::replace(&mut call.may_be_written, true)).collect();
+    let writes: Vec<_> = calls.iter().filter_map(|call| call.write()).collect();
+    let sql =
+        if replaces { session.sql.update(writes.len()) } else { session.sql.insert(writes.len()) };
+    let mut applied = match session.apply(sql, replaces, &writes).await {
+        Ok(applied) => applied,
+        Err(error) => {
+            if Failure::of(&error) != Failure::Lost {
+                calls
+                    .iter_mut()
+                    .zip(before)
+                    .for_each(|(call, before)| call.may_be_written = before);
             }
-        };
+            return Err(error);
+        }
+    };
+    if let Applied::Ids(ids) = &mut applied {
+        ids.sort_unstable();
+    }
+    let count = calls.len() as u64;
+    for rivals in calls.chunk_by_mut(|a, b| a.id() == b.id()) {
+        // An id that two writes share does not say whose was written.
+        let is_alone = rivals.len() == 1;
+        for call in rivals {
+            call.next = match &applied {
+                Applied::Ids(ids) if is_alone && ids.binary_search(&call.id()).is_ok() => {
+                    Next::Done(Ok(None))
+                }
+                Applied::Count(written) if is_alone && *written == count => {
+                    let is_claim = call.write().is_some_and(|write| write.claim);
+                    if is_claim { Next::Confirm } else { Next::Done(Ok(None)) }
+                }
+                _ => Next::Select,
+            };
+        }
     }
     Ok(())
 }

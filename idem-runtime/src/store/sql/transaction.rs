@@ -1,17 +1,31 @@
 //! A claim written, completed and committed in the body's own transaction.
 
 use std::any::{Any, TypeId};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use sqlx::error::ErrorKind;
+use futures_util::future::{Either, select};
+use sqlx::pool::PoolConnection;
+use sqlx::{Result, SqlStr};
+use sqlx_core::transaction::TransactionManager;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
-use super::database::{Argument, Driver, Statement, is_conflict};
-use super::dialect::{Dialect, Statements};
-use super::{SqlStore, Table, rows};
+use super::SqlStore;
+use super::database::{Argument, Driver, Statement};
+use super::dialect::Dialect;
+use super::failure::{Failure, unapplied};
+use super::role::Role;
+use super::session::{self, Route, Session};
+use super::table::Table;
 use crate::Id;
-use crate::store::transaction::{Began, Reply, Transaction, Transactions};
-use crate::store::{Entry, StoreError, Write};
+use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
+use crate::store::{Entry, FailureKind, StoreError, Write};
+
+/// How long a call waits for a body's connection before it asks whether it needs one.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 impl<DB: Driver> Transactions for SqlStore<DB> {
     fn connection(&self) -> TypeId {
@@ -19,115 +33,302 @@ impl<DB: Driver> Transactions for SqlStore<DB> {
     }
 
     fn begin(&self, claim: Write) -> Reply<'_, Began> {
-        // Nothing is committed here, whatever fails.
-        Box::pin(async move { self.table.begin(&claim).await.map_err(StoreError::refused) })
+        Box::pin(async move { begin(&self.table, &claim).await })
     }
 }
 
-impl<DB: Driver> Table<DB> {
-    async fn begin(&self, claim: &Write) -> sqlx::Result<Began> {
-        let (mut replaces, mut probe) = (claim.over.is_some(), self.sql.probe());
-        for has_tried in [false, true, true] {
-            if let Some(sql) = if has_tried { Some(self.sql.select(1)) } else { probe.take() } {
-                let found =
-                    match rows::select::<DB>(&mut *self.pools.own().await?, sql, &[claim.id]).await
-                    {
-                        Err(error) if is_conflict(&error) => return Ok(Began::Busy),
-                        found => found?.remove(&claim.id),
-                    };
-                match found {
-                    Some(Some(entry)) if Some(&entry.value) != claim.over.as_ref() => {
-                        return Ok(Began::Held(entry.value));
+/// What a claim's row was seen to hold.
+enum Row {
+    Absent,
+    /// It has expired, or is what the claim may replace.
+    Replaceable,
+    Taken(Began),
+}
+
+async fn look<DB: Driver>(
+    table: &Table<DB>,
+    sql: String,
+    claim: &Write,
+) -> Result<Row, StoreError> {
+    Ok(match table.select(sql, claim.id).await? {
+        Ok(None) => Row::Absent,
+        Ok(Some(row)) if session::is_live(&row) && Some(&row.value) != claim.over.as_ref() => {
+            Row::Taken(Began::Held(row.value))
+        }
+        Ok(Some(_)) => Row::Replaceable,
+        Err(error) if Failure::of(&error) == Failure::Conflict => Row::Taken(Began::Busy),
+        Err(error) => return Err(unapplied(error)),
+    })
+}
+
+/// Nothing is committed here, whatever fails.
+async fn begin<DB: Driver>(table: &Arc<Table<DB>>, claim: &Write) -> Result<Began, StoreError> {
+    let mut replaces = claim.over.is_some();
+    let mut probe = table.sql.probe();
+    for has_tried in [false, true, true] {
+        if let Some(sql) = if has_tried { Some(table.sql.select(1)) } else { probe.take() } {
+            let has_row = match look(table, sql, claim).await? {
+                Row::Taken(began) => return Ok(began),
+                row => matches!(row, Row::Replaceable),
+            };
+            // The right statement was tried, and so it met an open transaction.
+            if has_tried && has_row == replaces {
+                break;
+            }
+            replaces = has_row;
+        }
+        let mut claimed = pin!(try_claim(table, claim, replaces));
+        let open = match timeout(PATIENCE, &mut claimed).await {
+            Ok(open) => open,
+            // A replay must not wait for the bodies that have every connection.
+            Err(_) => {
+                let taken = async {
+                    match look(table, table.sql.select(1), claim).await {
+                        Ok(Row::Taken(held @ Began::Held(_))) => held,
+                        _ => std::future::pending().await,
                     }
-                    // The right statement was tried, and so it met an open transaction.
-                    row if has_tried && row.is_some() == replaces => break,
-                    row => replaces = row.is_some(),
+                };
+                match select(claimed, pin!(taken)).await {
+                    Either::Left((open, _)) => open,
+                    Either::Right((held, _)) => return Ok(held),
                 }
             }
-            let turn = self.turn().await;
-            let mut transaction = self.pools.bodies.begin_with(self.sql.begin()).await?;
-            match rows::apply::<DB>(&mut transaction, self.sql.claim(replaces), replaces, &[claim])
-                .await
-            {
-                Ok(true) => {
-                    return Ok(Began::Claimed(Box::new(Open {
-                        transaction: Some(transaction),
-                        sql: self.sql.clone(),
-                        turn,
-                    })));
+        };
+        if let Some(open) = open? {
+            return Ok(Began::Claimed(Box::new(open)));
+        }
+    }
+    Ok(Began::Busy)
+}
+
+/// Opens a transaction and writes `claim` in it, unless the row is not as `replaces` expects.
+async fn try_claim<DB: Driver>(
+    table: &Arc<Table<DB>>,
+    claim: &Write,
+    replaces: bool,
+) -> Result<Option<Open<DB>>, StoreError> {
+    let pool = &table.connections.bodies;
+    loop {
+        let turn = table.turn().await;
+        let was_idle = pool.num_idle() > 0;
+        let connection = pool.acquire().await.map_err(StoreError::refused)?;
+        let mut open = Open::new(table, connection, turn);
+        match open.claim(claim, replaces).await {
+            Ok(true) => return Ok(Some(open)),
+            Ok(false) => {}
+            Err(error) => match Failure::of(&error) {
+                Failure::Conflict => {}
+                // The idle connections lead to a demoted primary. Each is closed in its turn.
+                Failure::ReadOnly if was_idle => continue,
+                _ => return Err(unapplied(error)),
+            },
+        }
+        open.end(false).await.map_err(StoreError::refused)?;
+        return Ok(None);
+    }
+}
+
+/// A body's transaction. Unless it ends cleanly, its connection is closed, which rolls it back.
+struct Open<DB: Driver> {
+    table: Arc<Table<DB>>,
+    /// `None` once the transaction has ended.
+    connection: Option<PoolConnection<DB>>,
+    turn: Option<(OwnedSemaphorePermit, Arc<()>)>,
+    /// While this is set, SQLite turns a commit into a rollback.
+    is_open: Arc<AtomicBool>,
+    /// If the transaction ends under the body, none of the body's later statements commits.
+    is_guarded: bool,
+    has_lost_claim: bool,
+    has_changed_role: bool,
+}
+
+fn ended() -> sqlx::Error {
+    sqlx::Error::Protocol("the transaction has ended".to_owned())
+}
+
+fn bodys_fault(cause: impl Into<crate::error::BoxError>) -> StoreError {
+    StoreError::new(cause, FailureKind::Application, false)
+}
+
+/// The claim went through on this connection, so a failure that would repeat is the body's doing.
+fn after_body(error: sqlx::Error) -> StoreError {
+    if Failure::of(&error) == Failure::Permanent {
+        bodys_fault(error)
+    } else {
+        StoreError::refused(error)
+    }
+}
+
+impl<DB: Driver> Open<DB> {
+    fn new(
+        table: &Arc<Table<DB>>,
+        connection: PoolConnection<DB>,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        Self {
+            table: Arc::clone(table),
+            connection: Some(connection),
+            turn: turn.map(|turn| (turn, Arc::clone(&table.open_transactions))),
+            is_open: Arc::new(AtomicBool::new(true)),
+            is_guarded: table.sql.dialect == Dialect::MySql,
+            has_lost_claim: false,
+            has_changed_role: false,
+        }
+    }
+
+    fn session(&mut self) -> Result<Session<'_, DB>> {
+        let is_pooled = self.table.connections.is_pooled();
+        Ok(Session {
+            connection: self.connection.as_mut().ok_or_else(ended)?,
+            sql: &self.table.sql,
+            route: if is_pooled { Route::PooledInTransaction } else { Route::Direct },
+        })
+    }
+
+    async fn claim(&mut self, claim: &Write, replaces: bool) -> Result<bool> {
+        let is_open = Arc::clone(&self.is_open);
+        let mut session = self.session()?;
+        let begin = SqlStr::from_static(session.sql.begin());
+        DB::TransactionManager::begin(session.connection, Some(begin)).await?;
+        let applied = session.apply(session.sql.claim(replaces), replaces, &[claim]).await?;
+        self.is_guarded |= DB::veto_commits(session.connection, is_open).await?;
+        Ok(applied.is(claim.id))
+    }
+
+    /// Returns whether the row still held what this transaction wrote to it.
+    async fn write_as_store(&mut self, write: &Write) -> Result<bool> {
+        let table = Arc::clone(&self.table);
+        let mut session = self.session()?;
+        let current = Role::current(&mut session).await?;
+        let roles = table.role.as_ref().zip(current).filter(|(store, body)| *store != body);
+        if let Some((store, _)) = &roles {
+            store.assume(&mut session).await?;
+        }
+        let applied = session.apply(table.sql.update(1), true, &[write]).await?;
+        // Deferred triggers run at the commit, with the rights of that moment.
+        if let Some((_, body)) = &roles {
+            body.assume(&mut session).await?;
+            self.has_changed_role = true;
+        }
+        Ok(applied.is(write.id))
+    }
+
+    /// Commits or rolls back, and gives the connection back if it is as the transaction found it.
+    async fn end(&mut self, commits: bool) -> Result<()> {
+        self.is_open.store(false, SeqCst);
+        let (table, has_changed_role) = (Arc::clone(&self.table), self.has_changed_role);
+        let mut session = self.session()?;
+        if commits {
+            DB::TransactionManager::commit(session.connection).await?;
+        } else {
+            DB::TransactionManager::rollback(session.connection).await?;
+        }
+        let mut is_clean = DB::TransactionManager::get_transaction_depth(session.connection) == 0;
+        if let Some(sql) = table.sql.after_end().filter(|_| is_clean) {
+            is_clean = DB::script(session.connection, sql.to_owned()).await.is_ok();
+        }
+        // A `SET ROLE` without `LOCAL` outlasts its transaction.
+        if has_changed_role && session.route == Route::Direct {
+            is_clean &= Role::current(&mut session).await.is_ok_and(|role| role == table.role);
+        }
+        if is_clean {
+            self.connection = None;
+        }
+        self.discard();
+        Ok(())
+    }
+
+    fn discard(&mut self) {
+        self.is_open.store(false, SeqCst);
+        if let Some(mut connection) = self.connection.take() {
+            // SQLite has no wire to lose its place on, and a database in memory ends with its connection.
+            if self.table.sql.dialect == Dialect::Sqlite {
+                for _ in 0..DB::TransactionManager::get_transaction_depth(&connection) {
+                    DB::TransactionManager::start_rollback(&mut connection);
                 }
-                Err(error) if !is_conflict(&error) => return Err(error),
-                _ => transaction.rollback().await?,
+            } else {
+                connection.close_on_drop();
             }
         }
-        Ok(Began::Busy)
+        self.turn = None;
     }
 }
 
-struct Open<DB: Driver> {
-    transaction: Option<sqlx::Transaction<'static, DB>>,
-    sql: Statements,
-    turn: Option<OwnedSemaphorePermit>,
-}
-
-fn ended() -> StoreError {
-    StoreError::refused(
-        "the transaction ended before its record was written; a body must return the database's errors",
-    )
+impl<DB: Driver> Drop for Open<DB> {
+    fn drop(&mut self) {
+        self.discard();
+    }
 }
 
 impl<DB: Driver> Transaction for Open<DB> {
     fn connection(&mut self) -> Option<&mut dyn Any> {
-        Some(self.transaction.as_deref_mut()?)
+        Some(self.connection.as_deref_mut()?)
     }
 
     fn lock(&mut self, id: Id, wait: Duration) -> Reply<'_, Option<Option<Entry>>> {
         Box::pin(async move {
-            let connection = self.transaction.as_deref_mut().ok_or_else(ended)?;
-            let (limit, restore) = self.sql.lock_timeout(wait);
+            let mut session = self.session().map_err(StoreError::refused)?;
+            let sql = session.sql;
+            let (limit, restore) = sql.lock_timeout(wait);
             let held = async {
-                DB::script(connection, limit).await?;
+                DB::script(session.connection, limit).await?;
                 let twice = [(); 2].map(|()| Argument::Bytes(id.as_bytes()));
-                DB::execute(connection, Statement::new(self.sql.lock(), twice)?).await?;
+                session.fetch(Statement::new(sql.lock(), twice)?).await?;
                 // On MySQL a plain read would fix the snapshot, and could see an old one.
-                let current = if self.sql.dialect == Dialect::MySql { " FOR UPDATE" } else { "" };
-                rows::select::<DB>(connection, self.sql.select(1) + current, &[id]).await
+                let current = if sql.dialect == Dialect::MySql { " FOR UPDATE" } else { "" };
+                session.select(sql.select(1) + current, &[id]).await
             };
-            match (held.await, DB::script(connection, restore.to_owned()).await) {
-                (Ok(mut held), Ok(())) => Ok(Some(held.remove(&id).flatten())),
-                (Err(error), _) if is_conflict(&error) => Ok(None),
-                (Err(error), _) | (_, Err(error)) => Err(StoreError::refused(error)),
+            match (held.await, DB::script(session.connection, restore.to_owned()).await) {
+                (Ok(mut held), Ok(())) => Ok(Some(held.remove(&id).filter(session::is_live))),
+                (Err(error), _) if Failure::of(&error) == Failure::Conflict => Ok(None),
+                (Err(error), _) | (_, Err(error)) => Err(unapplied(error)),
             }
         })
     }
 
     fn replace(&mut self, write: Write) -> Reply<'_, ()> {
         Box::pin(async move {
-            let connection = self.transaction.as_deref_mut().ok_or_else(ended)?;
-            let applied = rows::apply::<DB>(connection, self.sql.update(1), true, &[&write]).await;
-            applied.map_err(StoreError::refused)?.then_some(()).ok_or_else(ended)
+            session::check_size(&write, self.table.connections.max_packet())?;
+            let depth =
+                self.connection.as_deref().map(DB::TransactionManager::get_transaction_depth);
+            if depth > Some(1) {
+                return Err(bodys_fault("the body left a nested transaction open"));
+            }
+            self.has_lost_claim = !self.write_as_store(&write).await.map_err(after_body)?;
+            if self.has_lost_claim {
+                let fix = "the transaction ended under its body; a body must return the database's errors";
+                return Err(bodys_fault(fix));
+            }
+            Ok(())
         })
     }
 
     fn commit(&mut self) -> Reply<'_, ()> {
         Box::pin(async {
-            let _turn = self.turn.take();
-            self.transaction.take().ok_or_else(ended)?.commit().await.map_err(|error| {
-                let broke_a_constraint =
-                    error.as_database_error().is_some_and(|error| error.kind() != ErrorKind::Other);
-                if broke_a_constraint || is_conflict(&error) {
-                    StoreError::refused(error)
-                } else {
-                    StoreError::uncertain(error)
-                }
+            let committed = self.end(true).await;
+            self.discard();
+            committed.map_err(|error| match Failure::of(&error) {
+                Failure::Lost => StoreError::uncertain(error),
+                _ => after_body(error),
             })
         })
     }
 
-    fn roll_back(&mut self) -> Reply<'_, ()> {
+    fn roll_back(&mut self) -> Reply<'_, RolledBack> {
         Box::pin(async {
-            let _turn = self.turn.take();
-            self.transaction.take().ok_or_else(ended)?.rollback().await.map_err(StoreError::refused)
+            if self.connection.is_none() {
+                return Ok(RolledBack::Wholly);
+            }
+            let mut had_ended = self.has_lost_claim;
+            if !self.is_guarded && self.table.sql.dialect == Dialect::Sqlite {
+                // This fails while a transaction is open.
+                let connection = self.session().map_err(StoreError::refused)?.connection;
+                had_ended |= DB::script(connection, "BEGIN".to_owned()).await.is_ok();
+            }
+            // If it fails, the connection is closed, and the database rolls back by itself.
+            _ = self.end(false).await;
+            self.discard();
+            Ok(if had_ended && !self.is_guarded { RolledBack::Partly } else { RolledBack::Wholly })
         })
     }
 }

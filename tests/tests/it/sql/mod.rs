@@ -82,3 +82,20 @@ where
         self.0.encode_by_ref(out)
     }
 }
+
+/// In a batch of twenty, one result has `size` bytes, which the store refuses for good.
+#[cfg(feature = "servers")]
+pub async fn one_result_is_refused(idem: &idem_runtime::Idempotency, size: usize) {
+    use idem_runtime::{Error, Outcome};
+
+    let result = |item: &u8| Ok::<_, Error>("x".repeat(if *item == 7 { size } else { 1 }));
+    let bulk = async |new: Vec<u8>| new.iter().map(result).collect();
+    let import = idem.operation("import");
+    assert!(import.batch(0..20, |item| *item, bulk).await.iter().all(Result::is_ok));
+    assert_eq!(idem.drain(std::time::Duration::ZERO).await, 0, "no save is left to retry");
+    for (item, again) in import.batch(0..20, |item| *item, bulk).await.into_iter().enumerate() {
+        let expected =
+            if item == 7 { Err("not_replayable") } else { Ok(Outcome::Replayed("x".into())) };
+        assert_eq!(again.map_err(|error| error.code()), expected);
+    }
+}

@@ -156,6 +156,7 @@ async fn transactions() {
     database.run("CREATE TABLE booked (n INT)").await;
     the_ending_decides_what_commits(&database).await;
     a_callback_that_fails_runs_on_its_redelivery(&database).await;
+    slow_bodies_starve_no_replay_and_no_lease(&database).await;
     a_hung_body_is_rolled_back(&database).await;
     a_stream_is_recorded_after_the_commit(&database).await;
     a_lock_is_held_until_the_commit(&database).await;
@@ -171,7 +172,7 @@ async fn transactions() {
 
 async fn the_ending_decides_what_commits(database: &Database) {
     let is_postgres = database.url.starts_with("postgres");
-    let swallowed = if is_postgres { (503, 0) } else { (200, 1) };
+    let swallowed = if is_postgres { (500, 0) } else { (200, 1) };
     for (ending, (status, rows)) in [
         ("ok", (200, 1)),
         ("402", (402, 1)),
@@ -190,7 +191,8 @@ async fn the_ending_decides_what_commits(database: &Database) {
         b.post(&path, "k").json("changed").await.refused(422, "key_reused");
     }
 
-    apps(database).await.0.post("/book/abort", "k").await.refused(503, "store_unavailable");
+    let aborted = if is_postgres { "outcome_unknown" } else { "transaction_failed" };
+    apps(database).await.0.post("/book/abort", "k").await.refused(500, aborted);
     let (a, _) = apps(database).await;
     assert_eq!(a.post("/book/huge", "k").await.body.len(), 3 << 20);
     a.post("/book/huge", "k").await.refused(410, "not_replayable");
@@ -235,6 +237,41 @@ async fn a_callback_that_fails_runs_on_its_redelivery(database: &Database) {
     let first = deliver(2).await.ran(200);
     deliver(3).await.replays(&first);
     assert_eq!(database.count("booked").await, 1);
+}
+
+async fn slow_bodies_starve_no_replay_and_no_lease(database: &Database) {
+    // SQLite runs one transaction at a time, and every other write must wait for it.
+    let bodies = if database.port == 0 { 1 } else { 10 };
+    let (store, router) = (store(database, 10).await, pay(counted!(lease = "600ms", ttl = "100d")));
+    let app =
+        App::serve(&Idempotency::new(store.clone()), router.route("/book/{ending}", post(booking)))
+            .await;
+    let old = [app.post("/pay", "old").await, app.post("/book/ok", "old").await];
+    app.world.hold(usize::MAX - 1);
+    let running = app.post("/pay", "running").spawn();
+    app.world.started(3).await;
+    let slow: Vec<_> =
+        (0..bodies).map(|key| app.post("/book/ok", &key.to_string()).spawn()).collect();
+    app.world.started(3 + bodies).await;
+
+    app.post("/pay", "old").await.replays(&old[0]);
+    app.post("/book/ok", "old").await.replays(&old[1]);
+    if database.port != 0 {
+        let latest = async || -> i64 {
+            let select = sqlx::query_scalar("SELECT MAX(expires_at) FROM idem_records");
+            select.fetch_one(&database.pool).await.unwrap()
+        };
+        let before = latest().await;
+        until("a renewal", async || latest().await > before).await;
+    }
+    app.world.release();
+    assert!(
+        join_all(slow)
+            .await
+            .into_iter()
+            .chain([running.await])
+            .all(|reply| reply.unwrap().status == 200)
+    );
 }
 
 async fn a_hung_body_is_rolled_back(database: &Database) {
