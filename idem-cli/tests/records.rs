@@ -111,7 +111,7 @@ async fn on_a_redis_cluster() {
 async fn check_names_what_is_unsafe() {
     for (config, code, text) in [
         ("appendonly yes", 0, "none is online"),
-        ("", 1, "set appendonly to yes"),
+        ("appendonly no", 1, "appendonly yes"),
         ("maxmemory 64mb\nmaxmemory-policy volatile-lru", 1, "noeviction"),
     ] {
         let redis = idem_tests::redis::Redis::start(config).await;

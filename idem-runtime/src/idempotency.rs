@@ -62,10 +62,10 @@ impl Idempotency {
     /// | URL | settings |
     /// |---|---|
     /// | `memory://` | `budget` |
-    /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction` |
+    /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction`, `persistence` |
     /// | `redis+cluster://[user:password@]host:port,host:port` | the same |
     /// | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` | the same, `sentinel_username`, `sentinel_password` |
-    /// | `postgres://…`, `mysql://…`, `sqlite://path` | `prefix`, `connections`, and those of sqlx |
+    /// | `postgres://…`, `mysql://…`, `sqlite://path` | `prefix`, `connections`, `connect_timeout`, `pgbouncer`, and those of sqlx |
     ///
     /// Settings are query parameters. Write `rediss` in place of `redis` for TLS.
     ///

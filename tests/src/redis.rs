@@ -17,9 +17,13 @@ pub struct Redis {
 }
 
 impl Redis {
-    /// Starts a server with these lines of configuration.
+    /// Starts a server with an append-only file, and then these lines of configuration.
     pub async fn start(config: &str) -> Self {
-        Self::launch(&format!("save \"\"\nrepl-diskless-sync-delay 0\n{config}"), &[]).await
+        Self::launch(
+            &format!("save \"\"\nappendonly yes\nrepl-diskless-sync-delay 0\n{config}"),
+            &[],
+        )
+        .await
     }
 
     async fn launch(config: &str, flags: &[&str]) -> Self {
@@ -48,6 +52,7 @@ impl Redis {
             let Ok(mut connection) = self.connection().await else { return false };
             self.shows("INFO replication", "state=online").await
                 && probe.query_async(&mut connection).await == Ok((1,))
+                && !self.shows("INFO replication", ",offset=0,").await
         })
         .await;
     }
@@ -133,11 +138,16 @@ pub struct Cluster(pub Vec<Redis>);
 
 impl Cluster {
     pub async fn start() -> Self {
+        Self::with(String::new).await
+    }
+
+    /// Gives each node the further lines of configuration that `more` makes.
+    pub async fn with(more: impl Fn() -> String) -> Self {
         let (mut nodes, mut buses) = (Vec::new(), Vec::new());
         for _ in 0..6 {
             let bus = free_port();
             let config = "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-replica-validity-factor 0\nrepl-ping-replica-period 1";
-            nodes.push(Redis::start(&format!("{config}\ncluster-port {bus}")).await);
+            nodes.push(Redis::start(&format!("{config}\ncluster-port {bus}\n{}", more())).await);
             buses.push(bus);
         }
         for (index, slots) in ["0 5460", "5461 10922", "10923 16383"].iter().enumerate() {

@@ -85,7 +85,7 @@ async fn a_panic_and_a_huge_response() {
 async fn redis_restarted_before_the_save() {
     for config in ["appendonly yes\nappendfsync always", "appendonly no"] {
         let mut redis = Redis::start(config).await;
-        let (ledger, a, b) = pair(&redis.url()).await;
+        let (ledger, a, b) = pair(&format!("{}?persistence=optional", redis.url())).await;
         let first = a.post("/held", "k").spawn();
         ledger.started("k").await;
         redis.restart().await;

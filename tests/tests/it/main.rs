@@ -30,6 +30,8 @@ mod failover;
 #[cfg(feature = "servers")]
 mod ledger;
 #[cfg(feature = "servers")]
+mod managed_redis;
+#[cfg(feature = "servers")]
 mod mysql;
 #[cfg(feature = "servers")]
 mod postgres;

@@ -26,7 +26,7 @@ pub fn client(server: &Redis) -> redis::Client {
     redis::Client::open(server.url()).unwrap()
 }
 
-async fn refusal(url: &str) -> String {
+pub async fn refusal(url: &str) -> String {
     let error = Idempotency::connect(url).await.unwrap_err();
     format!("{error} {error:?}")
 }

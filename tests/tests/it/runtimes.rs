@@ -31,6 +31,7 @@ async fn on_sqlite() {
 #[cfg(feature = "servers")]
 #[tokio::test]
 async fn on_servers() {
+    outlives_its_runtime(&idem_tests::redis::Redis::start("").await.url()).await;
     outlives_its_runtime(&Database::postgres().await.url).await;
     outlives_its_runtime(&Database::mysql().await.url).await;
 }

@@ -1,4 +1,4 @@
-//! The wire form of a batch of calls: one pipeline out, one reply per call back.
+//! The wire form of a batch of calls: pipelines out, one reply per call back.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub(super) static READ: LazyLock<Script> = LazyLock::new(|| Script::new(include_
 enum Form<'a> {
     /// A first claim: one native `SET NX GET`.
     Native(&'a Write),
-    /// Any other write, in a script call of its own: a cluster refuses keys of several slots.
+    /// Any other write, in a script call of its own: a sharded server refuses keys of several slots.
     Scripted(&'a Write),
     /// The same, in the one script call that ends the pipeline.
     Merged(&'a Write),
@@ -24,28 +24,36 @@ enum Form<'a> {
 }
 
 impl Call {
-    fn form(&self, cluster: bool) -> Form<'_> {
+    fn form(&self, is_sharded: bool) -> Form<'_> {
         match &self.command {
             Command::Read => Form::Read,
             // A claim that may have landed is written again, so that `WAIT` covers it.
             Command::Write(write) if write.claim && write.over.is_none() && !self.maybe_sent => {
                 Form::Native(write)
             }
-            Command::Write(write) if cluster => Form::Scripted(write),
+            Command::Write(write) if is_sharded => Form::Scripted(write),
             Command::Write(write) => Form::Merged(write),
         }
     }
 }
 
-pub(super) fn encode(calls: &[Call], settings: &Settings, cluster: bool) -> Pipeline {
-    let mut pipeline = Pipeline::with_capacity(calls.len() + 2);
+/// The pipelines are all sent at once. They are short so that a slow link shows its progress: any
+/// reply may be a large result.
+pub(super) fn encode(calls: &[Call], settings: &Settings, is_sharded: bool) -> Vec<Pipeline> {
+    const COMMANDS: usize = 16;
+    let new_pipeline = || Pipeline::with_capacity(calls.len().min(COMMANDS) + 2);
+    let mut pipelines = Vec::new();
+    let mut pipeline = new_pipeline();
     let mut merged = Vec::new();
     let keys = settings.keys(calls.iter().map(|call| call.id));
     for (call, key) in calls.iter().zip(keys.chunks(settings.key_length())) {
+        if pipeline.len() >= COMMANDS {
+            pipelines.push(std::mem::replace(&mut pipeline, new_pipeline()));
+        }
         if call.asking {
             pipeline.cmd("ASKING");
         }
-        match call.form(cluster) {
+        match call.form(is_sharded) {
             Form::Native(write) => {
                 let mut set = Cmd::with_capacity(7, 32 + key.len() + write.value.len());
                 set.arg("SET")
@@ -65,7 +73,8 @@ pub(super) fn encode(calls: &[Call], settings: &Settings, cluster: bool) -> Pipe
     if !merged.is_empty() {
         pipeline.add_command(script(&merged));
     }
-    pipeline
+    pipelines.push(pipeline);
+    pipelines
 }
 
 fn script(writes: &[(&[u8], &Write)]) -> Cmd {
@@ -91,17 +100,17 @@ fn millis(write: &Write) -> u64 {
 /// Splits the replies to `encode(calls)` among the calls.
 pub(super) fn decode(
     calls: &[Call],
-    cluster: bool,
+    is_sharded: bool,
     mut values: Vec<Value>,
 ) -> Vec<RedisResult<Reply>> {
-    let has_merged = calls.iter().any(|call| matches!(call.form(cluster), Form::Merged(_)));
+    let has_merged = calls.iter().any(|call| matches!(call.form(is_sharded), Form::Merged(_)));
     let mut merged = in_the_way(if has_merged { values.pop() } else { Some(Value::Nil) });
     let mut values = values.into_iter();
     let reply = |call: &Call| {
         if call.asking {
             values.next();
         }
-        match call.form(cluster) {
+        match call.form(is_sharded) {
             Form::Native(_) => found(values.next()),
             Form::Scripted(_) => found(in_the_way(values.next())?.next()),
             Form::Merged(_) => found(merged.as_mut().map_err(|error| error.clone())?.next()),

@@ -30,13 +30,29 @@ impl Info {
 
     /// Why an absent key does not prove that no body ran, with the fix.
     pub(super) fn evicts(&self, accepted: bool) -> Option<String> {
-        let policy = self.get("maxmemory_policy").filter(|policy| *policy != "noeviction")?;
-        (self.get("maxmemory") != Some("0") && !accepted).then(|| {
-            format!(
-                "this server may evict records (maxmemory-policy {}), and an evicted key would run again; \
-                 set maxmemory-policy to noeviction, or take the risk with `eviction=accept`",
+        let fault = match self.get("maxmemory_policy") {
+            _ if accepted => return None,
+            Some("noeviction") => return None,
+            None | Some("") => "this server does not report its eviction policy".to_owned(),
+            Some(_) if self.get("maxmemory") == Some("0") => return None,
+            Some(policy) => format!(
+                "this server may evict records (maxmemory-policy {})",
                 policy.escape_debug()
-            )
+            ),
+        };
+        Some(format!(
+            "{fault}, and an evicted key would run again; set maxmemory-policy to noeviction, or take \
+             the risk with `eviction=accept`"
+        ))
+    }
+
+    /// Why killing the server would lose its recent records, with the fix.
+    pub(super) fn forgets(&self) -> Option<String> {
+        (!self.has_append_only_file() && !self.has_replica()).then(|| {
+            "this server reports neither an append-only file nor a replica, so if it is killed its \
+             recent keys will run again; configure it with `appendonly yes`, or take the risk with \
+             `persistence=optional`"
+                .to_owned()
         })
     }
 
@@ -44,12 +60,27 @@ impl Info {
         self.get("aof_enabled") == Some("1")
     }
 
+    pub(super) fn reports_replicas(&self) -> bool {
+        self.get("connected_slaves").is_some()
+    }
+
+    pub(super) fn has_replica(&self) -> bool {
+        self.get("connected_slaves").is_some_and(|count| count != "0")
+    }
+
     fn is_replica(&self) -> bool {
         self.get("role").is_some_and(|role| role != "master")
     }
 
+    /// Whether a replica can acknowledge a write. One that is loading its snapshot is `online`
+    /// already, but has acknowledged nothing.
     pub(super) fn has_online_replica(&self) -> bool {
-        self.0.lines().any(|line| line.starts_with("slave") && line.contains("state=online"))
+        let has_written = self.get("master_repl_offset") != Some("0");
+        let is_ready = |line: &str| {
+            let has = |wanted| line.split(',').any(|field| field == wanted);
+            has("state=online") && !(has_written && has("offset=0"))
+        };
+        self.0.lines().any(|line| line.starts_with("slave") && is_ready(line))
     }
 }
 

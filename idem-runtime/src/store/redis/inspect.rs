@@ -5,7 +5,6 @@ use redis::RedisResult;
 
 use super::RedisStore;
 use super::health::Info;
-use super::link::connect;
 use super::node::failure;
 use crate::store::{Finding, Page};
 
@@ -23,7 +22,7 @@ impl RedisStore {
         let scan =
             redis::cmd("SCAN").arg(cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(1000).take();
         let (cursor, keys): (u64, Vec<Vec<u8>>) =
-            scan.query_async(&mut connect(primary).await?).await?;
+            self.0.settings.dialer.ask(primary, &scan).await?;
 
         let id = |key: &Vec<u8>| str::from_utf8(key).ok()?.strip_prefix(prefix)?.parse().ok();
         let index = index + usize::from(cursor == 0);
@@ -34,7 +33,7 @@ impl RedisStore {
     pub(super) async fn findings(&self) -> RedisResult<Vec<Finding>> {
         let mut findings = Vec::new();
         for primary in self.0.primaries() {
-            let info = Info(redis::cmd("INFO").query_async(&mut connect(&primary).await?).await?);
+            let info = Info(self.0.settings.dialer.ask(&primary, &redis::cmd("INFO")).await?);
             let (is_logged, is_replicated) =
                 (info.has_append_only_file(), info.has_online_replica());
             let is_waited_for = is_replicated && self.0.settings.replicas != Some(0);
@@ -48,24 +47,26 @@ impl RedisStore {
                     eviction.is_none(),
                     eviction.as_deref().unwrap_or("no record is evicted"),
                 ),
-                finding(
-                    "persistence",
-                    is_logged,
-                    if is_logged {
-                        "appendonly is on"
-                    } else {
-                        "a restart loses records; set appendonly to yes"
-                    },
-                ),
-                finding(
-                    "replicas",
-                    is_waited_for || !is_replicated,
-                    match (is_replicated, is_waited_for) {
-                        (false, _) => "none is online, so there is none to fail over to",
-                        (true, true) => "a replica acknowledges each claim",
-                        (true, false) => "a failover can lose claims; remove `replicas=0`",
-                    },
-                ),
+                match (info.forgets(), is_logged) {
+                    (Some(fix), _) => finding("persistence", false, &fix),
+                    (None, true) => finding("persistence", true, "appendonly is on"),
+                    (None, false) => finding(
+                        "persistence",
+                        false,
+                        "a primary that restarts before a failover empties its replicas; set appendonly to yes",
+                    ),
+                },
+                match (is_replicated, is_waited_for) {
+                    _ if !info.reports_replicas() => {
+                        finding("replicas", false, "the server does not say whether it has any")
+                    }
+                    (false, _) if info.has_replica() => {
+                        finding("replicas", false, "one is still loading, and is not waited for")
+                    }
+                    (false, _) => finding("replicas", true, "none is online, so there is none to fail over to"),
+                    (true, true) => finding("replicas", true, "a replica acknowledges each claim"),
+                    (true, false) => finding("replicas", false, "a failover can lose claims; remove `replicas=0`"),
+                },
             ]);
         }
         Ok(findings)

@@ -5,19 +5,22 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::{Either, select};
+use futures_util::stream::FuturesOrdered;
+use futures_util::{FutureExt, TryStreamExt};
 use parking_lot::Mutex;
 use redis::aio::{ConnectionLike, MultiplexedConnection};
-use redis::{AsyncConnectionConfig, Client, ConnectionInfo, FromRedisValue, Pipeline};
-use redis::{RedisError, RedisResult, Value};
+use redis::{FromRedisValue, Pipeline, RedisError, RedisResult, Value};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::task::unconstrained;
+use tokio::time::{Instant, sleep_until};
 
+use super::dial::within_limit;
 use super::health::Info;
-use super::node::{Answer, Call, Command, Fault, Reply, Target, failure};
+use super::node::{Answer, Call, Command, Fault, Reply, Target, failure, needs_new_connection};
 use super::{TIMEOUT, batch};
 use crate::SetupError;
 use crate::store::StoreError;
@@ -28,18 +31,11 @@ const INFO_EVERY: Duration = Duration::from_millis(100);
 /// How long replicas have to acknowledge a batch of claims.
 const WAIT_MILLIS: u32 = 1000;
 
-pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedConnection> {
-    let info = info.clone().set_tcp_settings(info.tcp_settings().clone().set_nodelay(true));
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(TIMEOUT))
-        .set_response_timeout(Some(TIMEOUT));
-    Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await
-}
-
 pub(super) struct Link {
     target: Arc<Target>,
     connection: MultiplexedConnection,
     is_broken: watch::Sender<bool>,
+    last_reply: Mutex<Instant>,
     known: Mutex<Known>,
     /// What came of the last `WAIT`, for the batches answered before that time.
     waited: tokio::sync::Mutex<(Instant, Result<(), Fault>)>,
@@ -65,33 +61,52 @@ impl Known {
 }
 
 impl Link {
-    pub(super) async fn open(target: Arc<Target>) -> Result<Arc<Self>, SetupError> {
+    /// Also gives what the server said of itself.
+    pub(super) async fn open(target: Arc<Target>) -> Result<(Arc<Self>, Info), SetupError> {
         let failed = |cause| SetupError::Connect(StoreError::refused(cause));
-        let mut connection = connect(&target.info).await.map_err(failed)?;
+        let mut connection = target.settings.dialer.connect(&target.info).await.map_err(failed)?;
         let asked = Instant::now();
-        let info = Info(redis::cmd("INFO").query_async(&mut connection).await.map_err(failed)?);
+        let info = within_limit(redis::cmd("INFO").query_async(&mut connection)).await;
+        let info = Info(info.map_err(failed)?);
         if let Some(reason) = info.unusable(target.cluster) {
             return Err(SetupError::Unsuitable(reason));
         }
         for script in [&batch::WRITE, &batch::READ] {
-            script.load_async(&mut connection).await.map_err(failed)?;
+            within_limit(script.load_async(&mut connection)).await.map_err(failed)?;
         }
-        Ok(Arc::new(Self {
+        let link = Self {
             known: Known::new(&info, asked, &target, None).into(),
             waited: (asked, Ok(())).into(),
             is_broken: watch::Sender::new(false),
+            last_reply: asked.into(),
             target,
             connection,
-        }))
+        };
+        Ok((Arc::new(link), info))
+    }
+
+    /// Why the server, which gave `info`, cannot keep the promise under the store's settings.
+    pub(super) async fn unfit(&self, info: &Info) -> Option<String> {
+        let settings = &self.target.settings;
+        let forgets = || info.forgets().filter(|_| !settings.is_persistence_optional);
+        if let Some(reason) = info.evicts(settings.accept_eviction).or_else(forgets) {
+            return Some(reason);
+        }
+        if settings.replicas.map_or(!info.has_replica(), |count| count == 0) {
+            return None;
+        }
+        let wait = redis::cmd("WAIT").arg(0).arg(1).take();
+        let refusal = within_limit(wait.exec_async(&mut self.connection.clone())).await.err()?;
+        refusal.code().is_some().then(|| {
+            format!(
+                "this server refuses WAIT ({refusal}), so a failover could lose claims and run their \
+                 keys again; allow the command, or take the risk with `replicas=0`"
+            )
+        })
     }
 
     pub(super) fn is_broken(&self) -> bool {
         *self.is_broken.borrow()
-    }
-
-    /// Why an absent key does not prove that no body ran.
-    pub(super) fn evicts(&self) -> Option<String> {
-        self.known.lock().evicts.clone()
     }
 
     /// Sends a batch, and answers each call.
@@ -120,8 +135,10 @@ impl Link {
                 },
                 (Ok(reply), _) => Ok(reply),
                 (Err(cause), _) => {
-                    if matches!(cause.code(), Some("NOSCRIPT" | "READONLY" | "MASTERDOWN")) {
+                    if needs_new_connection(&cause) {
                         self.is_broken.send_replace(true);
+                    } else if cause.code() == Some("CROSSSLOT") {
+                        self.target.is_sharded.store(true, Relaxed);
                     }
                     Err(Fault::answered(cause))
                 }
@@ -140,25 +157,29 @@ impl Link {
 
     /// Gives the replies to `calls`, and what the server was like when it ran them.
     async fn send(&self, calls: &[Call]) -> Result<(Vec<RedisResult<Reply>>, Known), Fault> {
-        let Target { settings, cluster, .. } = &*self.target;
-        let pipeline = batch::encode(calls, settings, *cluster);
+        let is_sharded = self.target.is_sharded.load(Relaxed);
+        let pipelines = batch::encode(calls, &self.target.settings, is_sharded);
         let (sent, known) = (Instant::now(), self.known.lock().clone());
         let (values, known) = if sent >= known.asked + INFO_EVERY {
-            self.ask_with_info(pipeline).await?
+            self.ask_with_info(pipelines).await?
         } else {
-            let values = self.ask(&pipeline).await?;
+            let values = self.ask(&pipelines).await?;
             // Behind a `WAIT`, a batch runs long after it is sent.
             match sent.elapsed() < INFO_EVERY {
                 true => (values, known),
-                false => (values, self.ask_with_info(Pipeline::new()).await?.1),
+                false => (values, self.ask_with_info(Vec::new()).await?.1),
             }
         };
-        Ok((batch::decode(calls, *cluster, values), known))
+        Ok((batch::decode(calls, is_sharded, values), known))
     }
 
-    async fn ask_with_info(&self, mut pipeline: Pipeline) -> Result<(Vec<Value>, Known), Fault> {
+    async fn ask_with_info(
+        &self,
+        mut pipelines: Vec<Pipeline>,
+    ) -> Result<(Vec<Value>, Known), Fault> {
         let asked = Instant::now();
-        let mut values = self.ask(pipeline.cmd("INFO").arg("memory").arg("replication")).await?;
+        pipelines.push(alone(redis::cmd("INFO").arg("memory").arg("replication")));
+        let mut values = self.ask(&pipelines).await?;
         let info = Info(self.last(&mut values)?);
         let mut known = self.known.lock();
         let learned = Known::new(&info, asked, &self.target, known.unreplicated_since);
@@ -185,7 +206,8 @@ impl Link {
     }
 
     async fn wait(&self, needed: u16) -> Result<(), Fault> {
-        let mut values = self.ask(Pipeline::new().cmd("WAIT").arg(needed).arg(WAIT_MILLIS)).await?;
+        let mut values =
+            self.ask(&[alone(redis::cmd("WAIT").arg(needed).arg(WAIT_MILLIS))]).await?;
         let count: u32 = self.last(&mut values)?;
         if count < needed.into() {
             let detail = format!("{count} of {needed} replicas acknowledged the claim");
@@ -195,14 +217,40 @@ impl Link {
     }
 
     /// No reply counts once the link is broken: another may lead to a new primary by then.
-    async fn ask(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Fault> {
-        let (mut connection, mut is_broken) = (self.connection.clone(), self.is_broken.subscribe());
-        let broken = pin!(is_broken.wait_for(|is_broken| *is_broken).map(drop));
-        match select(broken, connection.req_packed_commands(pipeline, 0, pipeline.len())).await {
-            Either::Left(_) => Err(failure("an earlier call broke the connection")),
+    async fn ask(&self, pipelines: &[Pipeline]) -> Result<Vec<Value>, Fault> {
+        let send = async |pipeline: &Pipeline| {
+            let values =
+                self.connection.clone().req_packed_commands(pipeline, 0, pipeline.len()).await?;
+            *self.last_reply.lock() = Instant::now();
+            Ok(values)
+        };
+        // An `INFO` must follow the calls that it speaks for, so they are queued in order.
+        let replies =
+            unconstrained(pipelines.iter().map(send).collect::<FuturesOrdered<_>>().try_concat());
+        match select(pin!(self.breaks()), pin!(replies)).await {
+            Either::Left((cause, _)) => Err(cause),
             Either::Right((values, _)) => values,
         }
         .map_err(|cause| self.lost(cause))
+    }
+
+    /// Waits until the link is broken, or has been silent for too long.
+    async fn breaks(&self) -> RedisError {
+        let silence = async {
+            let mut since = Instant::now();
+            loop {
+                sleep_until(since + TIMEOUT).await;
+                let last_reply = *self.last_reply.lock();
+                if last_reply <= since {
+                    return failure("no answer in time");
+                }
+                since = last_reply;
+            }
+        };
+        let mut is_broken = self.is_broken.subscribe();
+        let broken = is_broken.wait_for(|is_broken| *is_broken);
+        let broken = broken.map(|_| failure("an earlier call broke the connection"));
+        select(pin!(broken), pin!(silence)).await.factor_first().0
     }
 
     fn last<T: FromRedisValue>(&self, values: &mut Vec<Value>) -> Result<T, Fault> {
@@ -214,4 +262,10 @@ impl Link {
         self.is_broken.send_replace(true);
         Fault { cause, maybe_applied: true, reroute: true }
     }
+}
+
+fn alone(command: &mut redis::Cmd) -> Pipeline {
+    let mut pipeline = Pipeline::with_capacity(1);
+    pipeline.add_command(command.take());
+    pipeline
 }

@@ -4,6 +4,7 @@
 //! `topology` knows which primary has a key, `node` queues for one primary, and `link` talks to it.
 
 mod batch;
+mod dial;
 mod health;
 mod inspect;
 mod link;
@@ -19,12 +20,13 @@ use bytes::Bytes;
 use futures_util::TryFutureExt;
 use redis::Client;
 
+use self::dial::Dialer;
 use self::node::{Call, Command, Fault, Reply};
 use self::topology::{Source, Topology};
-use super::{Entry, Finding, Page, Store, StoreError, Write, usage};
+use super::{Entry, FailureKind, Finding, Page, Store, StoreError, Write, usage};
 use crate::{Id, SetupError};
 
-/// How long connecting, or the reply to one batch, may take before the connection is rebuilt.
+/// How long connecting, or the next reply, may take before the connection is rebuilt.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// How many nodes or connections one call may try.
 const TRIES: usize = 4;
@@ -54,6 +56,8 @@ struct Settings {
     /// `None` asks for one replica while any is online.
     replicas: Option<u16>,
     accept_eviction: bool,
+    is_persistence_optional: bool,
+    dialer: Dialer,
 }
 
 impl Settings {
@@ -130,9 +134,12 @@ impl RedisStore {
                 {
                     return Ok(reply);
                 }
-                let error =
-                    if call.maybe_sent { StoreError::uncertain } else { StoreError::refused };
-                return Err(error(fault.cause));
+                let kind = if fault.is_permanent() {
+                    FailureKind::Permanent
+                } else {
+                    FailureKind::Transient
+                };
+                return Err(StoreError::new(fault.cause, kind, call.maybe_sent));
             }
             tries += 1;
             node = topology.redirected(&node, &fault.cause).unwrap_or_else(|| topology.route(id));
@@ -165,8 +172,13 @@ impl Store for RedisStore {
 
 impl RedisBuilder {
     fn new(source: Source) -> Self {
-        let settings =
-            Settings { prefix: "idem:".to_owned(), replicas: None, accept_eviction: false };
+        let settings = Settings {
+            prefix: "idem:".to_owned(),
+            replicas: None,
+            accept_eviction: false,
+            is_persistence_optional: false,
+            dialer: Dialer { credentials: None, names: source.host_names() },
+        };
         Self { source, settings }
     }
 
@@ -184,20 +196,46 @@ impl RedisBuilder {
         self
     }
 
-    /// Accepts a server that may evict records. A retry of an evicted key runs the body again.
+    /// Accepts a server that may evict records, or does not say whether it does. A retry of an evicted key runs the body again.
     pub fn accept_eviction(mut self) -> Self {
         self.settings.accept_eviction = true;
         self
     }
 
-    /// Connects to every primary, and checks its version and eviction policy.
+    /// Accepts a server with neither an append-only file nor a replica. If it is killed, its recent
+    /// keys run again.
+    pub fn optional_persistence(mut self) -> Self {
+        self.settings.is_persistence_optional = true;
+        self
+    }
+
+    /// Asks `login` for the user's name and password before each connection, for credentials that
+    /// rotate, such as IAM tokens. Sentinels keep their own.
+    ///
+    /// ```no_run
+    /// # use idem_runtime::store::RedisStore;
+    /// # async fn setup(client: redis::Client) -> Result<(), idem_runtime::SetupError> {
+    /// let login = async || std::fs::read_to_string("/run/secrets/redis").map(|token| ("shop".into(), token));
+    /// let store = RedisStore::single(client).credentials(login).connect().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn credentials<F, E>(mut self, login: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
+    {
+        self.settings.dialer.credentials = Some(Arc::new(move || Box::pin(login().err_into())));
+        self
+    }
+
+    /// Connects to every primary, and checks that it can keep the promise.
     ///
     /// Over TLS, this makes aws-lc the process's rustls provider if it has none.
     ///
     /// # Errors
     ///
-    /// A primary is unreachable, too old, or may evict records; or a call has already used the
-    /// built-in store.
+    /// A primary is unreachable, too old, may evict or forget records, or has replicas that it cannot
+    /// wait for; or a call has already used the built-in store.
     pub async fn connect(self) -> Result<RedisStore, SetupError> {
         #[cfg(feature = "tls")]
         if self.source.uses_tls() {

@@ -3,6 +3,7 @@
 //! It gives up its connection at any sign of trouble, and the next batch makes a new one.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,8 +14,8 @@ use tokio::time::Instant;
 use super::Settings;
 use super::link::Link;
 use crate::Id;
-use crate::store::Write;
 use crate::store::queue::{self, Batches, Queue, Responder};
+use crate::store::{Write, background};
 
 /// Lua can unpack fewer than 8,000 keys.
 const MAX_CALLS: usize = 4096;
@@ -84,10 +85,14 @@ impl Fault {
         Self { cause, maybe_applied: true, reroute: false }
     }
 
+    pub(super) fn is_permanent(&self) -> bool {
+        matches!(self.cause.code(), Some("NOPERM" | "WRONGTYPE"))
+    }
+
     /// The server answered a call with an error.
     pub(super) fn answered(cause: RedisError) -> Self {
-        let reroute =
-            matches!(cause.code(), Some("MOVED" | "ASK" | "NOSCRIPT" | "READONLY" | "MASTERDOWN"));
+        let reroute = needs_new_connection(&cause)
+            || matches!(cause.code(), Some("MOVED" | "ASK" | "CROSSSLOT"));
         let rejected = reroute
             || matches!(
                 cause.code(),
@@ -107,6 +112,10 @@ impl Fault {
     }
 }
 
+pub(super) fn needs_new_connection(answer: &RedisError) -> bool {
+    matches!(answer.code(), Some("NOSCRIPT" | "READONLY" | "MASTERDOWN" | "NOAUTH" | "WRONGPASS"))
+}
+
 pub(super) fn failure(detail: impl Into<String>) -> RedisError {
     (ErrorKind::Client, "Redis cannot serve", detail.into()).into()
 }
@@ -123,15 +132,15 @@ impl Node {
     pub(super) fn start(target: Arc<Target>, link: Option<Arc<Link>>) -> Arc<Self> {
         let (queue, batches) = queue::new(LANES, MAX_CALLS, Call::size);
         let info = target.info.clone();
-        tokio::spawn(serve(target, link, batches));
+        background::spawn(Server { target, link, batches }, |server| Box::pin(server.serve()));
         Arc::new(Self { info, queue })
     }
 
     pub(super) fn send(&self, call: Call) -> impl Future<Output = Answer> + use<> {
         self.queue.send(call).map(|reply| {
             reply.unwrap_or_else(|| {
-                let cause = failure("the runtime that opened this store has shut down");
-                Err(Fault { cause, maybe_applied: true, reroute: false })
+                let cause = failure("the runtime that was sending this call has shut down");
+                Err(Fault { cause, maybe_applied: true, reroute: true })
             })
         })
     }
@@ -141,28 +150,40 @@ pub(super) struct Target {
     pub(super) info: ConnectionInfo,
     pub(super) settings: Settings,
     pub(super) cluster: bool,
+    /// It refuses a script with keys of several slots, as a cluster does, and so may a sharded server
+    /// behind one address.
+    pub(super) is_sharded: AtomicBool,
 }
 
-async fn serve(
+struct Server {
     target: Arc<Target>,
-    mut link: Option<Arc<Link>>,
-    mut batches: Batches<Call, Answer>,
-) {
-    while let Some(mut batch) = batches.next().await {
-        let bytes: usize = batch.calls.iter().map(Call::size).sum();
-        let more = (bytes / LANE_BYTES).min(LANES - 1) as u32;
-        if let Ok(more) = Arc::clone(batch.lane.semaphore()).acquire_many_owned(more).await {
-            batch.lane.merge(more);
-        }
-        let open = match link.take().filter(|link| !link.is_broken()) {
-            Some(open) => Ok(open),
-            None => Link::open(Arc::clone(&target)).await,
-        };
-        match open {
-            Ok(open) => drop(tokio::spawn(Arc::clone(link.insert(open)).exchange(batch))),
-            Err(error) => {
-                Fault { cause: failure(error.to_string()), maybe_applied: false, reroute: true }
+    link: Option<Arc<Link>>,
+    batches: Batches<Call, Answer>,
+}
+
+impl Server {
+    async fn serve(&mut self) {
+        let Self { target, link, batches } = self;
+        while let Some(mut batch) = batches.next().await {
+            let bytes: usize = batch.calls.iter().map(Call::size).sum();
+            let more = (bytes / LANE_BYTES).min(LANES - 1) as u32;
+            if let Ok(more) = Arc::clone(batch.lane.semaphore()).acquire_many_owned(more).await {
+                batch.lane.merge(more);
+            }
+            let open = match link.take().filter(|link| !link.is_broken()) {
+                Some(open) => Ok(open),
+                None => Link::open(Arc::clone(target)).await.map(|(open, _)| open),
+            };
+            match open {
+                Ok(open) => drop(tokio::spawn(Arc::clone(link.insert(open)).exchange(batch))),
+                Err(error) => {
+                    Fault {
+                        cause: failure(error.to_string()),
+                        maybe_applied: false,
+                        reroute: true,
+                    }
                     .tell(batch.responders);
+                }
             }
         }
     }

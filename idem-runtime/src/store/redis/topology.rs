@@ -1,6 +1,7 @@
 //! Which primary has a key, according to the sentinels or the cluster.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,8 @@ use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisError, Red
 use tokio::time::{Instant, timeout};
 
 use super::Settings;
-use super::link::{Link, connect};
+use super::dial::Dialer;
+use super::link::Link;
 use super::node::{Node, Target, failure};
 use crate::store::StoreError;
 use crate::{Id, SetupError};
@@ -24,6 +26,9 @@ const ASK_TIMEOUT: Duration = Duration::from_secs(1);
 const REFRESH_GAP: Duration = Duration::from_millis(50);
 /// How often a primary with no replica is confirmed.
 const CONFIRM_EVERY: Duration = Duration::from_secs(2);
+
+/// What a cluster gives for a node whose host name it does not know.
+const UNKNOWN_HOST: &str = "?";
 
 pub(super) enum Source {
     Single(ConnectionInfo),
@@ -67,13 +72,13 @@ impl Topology {
     pub(super) async fn open(source: Source, settings: Settings) -> Result<Self, SetupError> {
         let start = Instant::now();
         let survey = source
-            .survey(Vec::new())
+            .survey(&settings.dialer, Vec::new())
             .await
             .map_err(|cause| SetupError::Connect(StoreError::refused(cause)))?;
         let nodes = survey.primaries.iter().map(|primary| async {
             let target = source.target(&primary.info, &settings);
-            let link = Link::open(Arc::clone(&target)).await?;
-            match link.evicts() {
+            let (link, info) = Link::open(Arc::clone(&target)).await?;
+            match link.unfit(&info).await {
                 Some(reason) => Err(SetupError::Unsuitable(reason)),
                 None => Ok(Node::start(target, Some(link))),
             }
@@ -101,6 +106,9 @@ impl Topology {
     /// The node that a `MOVED` or `ASK` from `from` points to.
     pub(super) fn redirected(&self, from: &Node, error: &RedisError) -> Option<Arc<Node>> {
         let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+        if host == UNKNOWN_HOST {
+            return None;
+        }
         Some(self.node(&at(&from.info, host, port.parse().ok()?)))
     }
 
@@ -139,7 +147,7 @@ impl Topology {
             let layout = self.layout.read();
             layout.nodes.iter().map(|node| &node.info).chain(&layout.others).cloned().collect()
         };
-        match self.source.survey(known).await {
+        match self.source.survey(&self.settings.dialer, known).await {
             Ok(survey) => {
                 let nodes =
                     survey.primaries.iter().map(|primary| self.node(&primary.info)).collect();
@@ -176,28 +184,46 @@ impl Layout {
 }
 
 impl Source {
-    #[cfg(feature = "tls")]
-    pub(super) fn uses_tls(&self) -> bool {
-        let is_tls = |info: &ConnectionInfo| matches!(info.addr(), ConnectionAddr::TcpTls { .. });
+    fn given(&self) -> Vec<&ConnectionInfo> {
         match self {
-            Self::Single(info) => is_tls(info),
+            Self::Single(info) => vec![info],
             Self::Sentinel { sentinels, primary, .. } => {
-                is_tls(primary) || sentinels.iter().any(is_tls)
+                sentinels.iter().chain([primary]).collect()
             }
-            Self::Cluster(seeds) => seeds.iter().any(is_tls),
+            Self::Cluster(seeds) => seeds.iter().collect(),
         }
     }
 
+    #[cfg(feature = "tls")]
+    pub(super) fn uses_tls(&self) -> bool {
+        self.given().iter().any(|info| matches!(info.addr(), ConnectionAddr::TcpTls { .. }))
+    }
+
+    /// The names, and not the addresses, among the TLS hosts that the application gave.
+    pub(super) fn host_names(&self) -> Vec<String> {
+        let name = |info: &ConnectionInfo| match info.addr() {
+            ConnectionAddr::TcpTls { host, .. } if host.parse::<IpAddr>().is_err() => {
+                Some(host.clone())
+            }
+            _ => None,
+        };
+        let mut names: Vec<_> = self.given().into_iter().filter_map(name).collect();
+        names.dedup();
+        names
+    }
+
     fn target(&self, info: &ConnectionInfo, settings: &Settings) -> Arc<Target> {
+        let cluster = matches!(self, Self::Cluster(_));
         Arc::new(Target {
             info: info.clone(),
             settings: settings.clone(),
-            cluster: matches!(self, Self::Cluster(_)),
+            cluster,
+            is_sharded: cluster.into(),
         })
     }
 
     /// Lists at least one primary.
-    async fn survey(&self, mut known: Vec<ConnectionInfo>) -> RedisResult<Survey> {
+    async fn survey(&self, dialer: &Dialer, mut known: Vec<ConnectionInfo>) -> RedisResult<Survey> {
         match self {
             Self::Single(info) => Ok(Survey::of_one(info.clone(), true)),
             Self::Sentinel { sentinels, name, primary } => {
@@ -210,7 +236,7 @@ impl Source {
                         known.push(seed.clone());
                     }
                 }
-                survey_cluster(&known).await
+                survey_cluster(dialer, &known).await
             }
         }
     }
@@ -228,13 +254,19 @@ async fn survey_sentinels(
     name: &str,
     like: &ConnectionInfo,
 ) -> RedisResult<Survey> {
+    let dialer = Dialer::default();
     let question = redis::cmd("SENTINEL").arg("MASTER").arg(name).take();
-    let answers =
-        ask(sentinels, &question, sentinels.len(), |_, answer: HashMap<String, String>| {
+    let answers = ask(
+        &dialer,
+        sentinels,
+        &question,
+        sentinels.len(),
+        |_, answer: HashMap<String, String>| {
             let epoch: u64 = answer.get("config-epoch")?.parse().ok()?;
             let settled = !answer.get("flags")?.contains("failover_in_progress");
             Some((epoch, settled, at(like, answer.get("ip")?, answer.get("port")?.parse().ok()?)))
-        });
+        },
+    );
     let (first, others) = answers.await?;
     let all = || others.iter().chain([&first]);
     let (.., newest) = all().max_by_key(|(epoch, settled, _)| (epoch, settled)).unwrap_or(&first);
@@ -245,9 +277,9 @@ async fn survey_sentinels(
 }
 
 /// Asks two nodes, since one may be a deposed primary that does not know it yet.
-async fn survey_cluster(nodes: &[ConnectionInfo]) -> RedisResult<Survey> {
+async fn survey_cluster(dialer: &Dialer, nodes: &[ConnectionInfo]) -> RedisResult<Survey> {
     let (mut survey, second) =
-        ask(nodes, redis::cmd("CLUSTER").arg("SLOTS"), 2, read_slots).await?;
+        ask(dialer, nodes, redis::cmd("CLUSTER").arg("SLOTS"), 2, read_slots).await?;
     for primary in &mut survey.primaries {
         let lists = |other: &Survey| {
             other.primaries.iter().any(|listed| listed.info.addr() == primary.info.addr())
@@ -259,8 +291,13 @@ async fn survey_cluster(nodes: &[ConnectionInfo]) -> RedisResult<Survey> {
 
 fn read_slots(from: &ConnectionInfo, ranges: Vec<Vec<Value>>) -> Option<Survey> {
     let address = |node: &Value| match node.as_sequence()? {
-        [host, port, ..] => {
-            let host = Option::<String>::from_redis_value_ref(host).ok()?.unwrap_or_default();
+        [host, port, rest @ ..] => {
+            let mut host = Option::<String>::from_redis_value_ref(host).ok()?.unwrap_or_default();
+            if host == UNKNOWN_HOST {
+                // After the node's id come its other addresses.
+                let others = rest.get(1).map(HashMap::<String, String>::from_redis_value_ref);
+                host = others.and_then(|others| others.ok()?.remove("ip")).unwrap_or_default();
+            }
             Some(at(from, &host, u16::from_redis_value_ref(port).ok()?))
         }
         _ => None,
@@ -284,13 +321,14 @@ fn read_slots(from: &ConnectionInfo, ranges: Vec<Vec<Value>>) -> Option<Survey> 
 
 /// Asks `servers`, a few at a time, until `enough` have answered. Returns the first answer and the rest.
 async fn ask<V: FromRedisValue, T>(
+    dialer: &Dialer,
     servers: &[ConnectionInfo],
     question: &Cmd,
     enough: usize,
     read: impl Fn(&ConnectionInfo, V) -> Option<T>,
 ) -> RedisResult<(T, Vec<T>)> {
     let ask_one = |index: usize| async move {
-        let asked = async { question.query_async(&mut connect(&servers[index]).await?).await };
+        let asked = dialer.ask(&servers[index], question);
         (
             index,
             timeout(ASK_TIMEOUT, asked).await.unwrap_or_else(|_| Err(failure("no answer in time"))),

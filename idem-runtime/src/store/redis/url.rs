@@ -58,7 +58,8 @@ fn builder(mut url: StoreUrl<'_>) -> Result<RedisBuilder, SetupError> {
             Source::Sentinel {
                 sentinels,
                 name: name.into_owned(),
-                primary: info(login, "primary", db)?,
+                // Its address is ignored.
+                primary: info(login, hosts.split(',').next().unwrap_or_default(), db)?,
             }
         }
     };
@@ -73,6 +74,12 @@ fn builder(mut url: StoreUrl<'_>) -> Result<RedisBuilder, SetupError> {
         Some("accept") => true,
         Some(_) => return Err(invalid("`eviction` must be `refuse` or `accept`")),
     };
+    builder.settings.is_persistence_optional =
+        match url.setting::<String>("persistence", "text")?.as_deref() {
+            None | Some("required") => false,
+            Some("optional") => true,
+            Some(_) => return Err(invalid("`persistence` must be `required` or `optional`")),
+        };
     url.no_other_settings()?;
     Ok(builder)
 }
