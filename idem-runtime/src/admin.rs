@@ -147,8 +147,12 @@ impl Idempotency {
     /// The store cannot be asked.
     pub async fn check(&self) -> Result<Vec<Finding>, StoreError> {
         let (engine, id) = (&self.0.engine, Id::from_bytes(rand::random()));
-        let probe =
-            async { engine.issue(id, Duration::from_secs(30)).await.and(engine.read(id).await) };
+        let probe = async {
+            engine
+                .issue(id, Default::default(), Duration::from_secs(30))
+                .await
+                .and(engine.read(id).await)
+        };
         let connection = match probe.await {
             Ok(Some(_)) => Finding::new("connection", true, "a record was written and read back"),
             Ok(None) => {

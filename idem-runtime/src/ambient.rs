@@ -58,6 +58,12 @@ pub(crate) fn spawn(scoped: Option<Idempotency>, task: impl Future<Output = ()> 
     });
 }
 
+/// What `get` would give, if that takes no decision to use the built-in store.
+#[cfg(feature = "axum")]
+pub(crate) fn existing() -> Option<&'static Idempotency> {
+    AMBIENT.get().and_then(|_| get().ok())
+}
+
 /// The installed store, or else the built-in one.
 pub(crate) fn get() -> Result<&'static Idempotency, Error> {
     match AMBIENT.get() {

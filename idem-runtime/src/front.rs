@@ -11,6 +11,7 @@ use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 use tracing::Span;
 
 use crate::engine::{Begun, Call, Claim, Format, Format1, Front, Policy, Request, Vigil};
+use crate::fairness::Caller;
 use crate::identity::{ANY, Digest, Hasher, Json, Scope, Value};
 use crate::json::Equality;
 use crate::store::StoreError;
@@ -70,6 +71,11 @@ pub(crate) trait Source: Sync {
 
     fn header(&self, _name: &str) -> Result<Option<Value<'_>>, Error> {
         Ok(None)
+    }
+
+    /// Whose share of each limit the call takes, if no scope names its caller.
+    fn caller(&self, input: &Input<'_, '_>) -> Caller {
+        Caller::of([input.operation])
     }
 
     fn credentials(&self, _input: &Input<'_, '_>, _format: Format, _id: Id) -> Digest {
@@ -185,6 +191,10 @@ impl<'a> Input<'a, '_> {
         let call = Call {
             id,
             front: self.source.front(),
+            caller: match scope {
+                Scope::Value(value) if !value.is_blank() => value.caller(),
+                _ => self.source.caller(self),
+            },
             is_token,
             request: self.digests(Format::Two, id)?,
             format_1: self,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::engine::{Policy, Vigil};
+use crate::fairness::Caller;
 use crate::front::Evaluated;
 use crate::identity::{Scope, Value};
 use crate::limits::positive;
@@ -38,8 +39,9 @@ impl Idempotency {
             ));
         }
         let token = Value::random();
+        let holder = caller.caller();
         let id = Id::of_token(&Scope::Value(caller), &token);
-        self.0.engine.issue(id, positive(lifetime)).await?;
+        self.0.engine.issue(id, holder, positive(lifetime)).await?;
         Ok(token.into_text())
     }
 
@@ -88,7 +90,7 @@ impl Lock {
 
     async fn hold<F: Future>(&self, body: impl FnOnce(u64) -> F) -> Result<F::Output, Error> {
         let id = Id::of_lock(self.resource.as_ref().map_err(Error::clone)?);
-        let mut lock = self.idem.0.engine.lock(id, self.policy).await?;
+        let mut lock = self.idem.0.engine.lock(id, Caller::of([id]), self.policy).await?;
         let fence = lock.attempt();
         let body = async { body(fence).await };
         let output = Vigil::new(slice::from_mut(&mut lock)).over(pin!(body)).await;

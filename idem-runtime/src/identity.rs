@@ -11,6 +11,7 @@ use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
 
 use crate::Error;
+use crate::fairness::Caller;
 use crate::json::{self, Equality};
 use crate::shape::Shape;
 
@@ -231,6 +232,11 @@ impl<'a> Value<'a> {
 
     pub(crate) fn is_blank(&self) -> bool {
         self.blank
+    }
+
+    /// The caller whose scope this is.
+    pub(crate) fn caller(&self) -> Caller {
+        Caller::of([&self.text])
     }
 
     pub(crate) fn into_text(self) -> String {

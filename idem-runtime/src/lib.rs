@@ -25,6 +25,7 @@ mod connect;
 #[doc(hidden)]
 mod engine;
 mod error;
+mod fairness;
 #[doc(hidden)]
 mod front;
 #[doc(hidden)]

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// What one [`Idempotency`](crate::Idempotency) may hold, and for how long.
 ///
+/// As `running`, `waiting` or `buffered` runs out, the callers who hold most of it are refused first.
+///
 /// ```
 /// use idem_runtime::{Idempotency, Limits};
 ///
@@ -14,6 +16,7 @@ use std::time::Duration;
 pub struct Limits {
     pub(crate) running: usize,
     pub(crate) waiting: usize,
+    pub(crate) buffered: usize,
     pub(crate) run_time: Duration,
     pub(crate) store_timeout: Duration,
     pub(crate) json_depth: usize,
@@ -25,6 +28,7 @@ impl Default for Limits {
         Self {
             running: 50_000,
             waiting: 10_000,
+            buffered: 256 << 20,
             run_time: Duration::from_secs(600),
             store_timeout: Duration::from_secs(5),
             json_depth: 128,
@@ -51,6 +55,12 @@ impl Limits {
     /// Duplicates waiting for a running body; 10,000 by default. Past it they get `in_progress`.
     pub fn waiting(self, waiting: usize) -> Self {
         Self { waiting, ..self }
+    }
+
+    /// Bytes of requests, and of streams being recorded, that are held in memory; 256 MiB by default.
+    /// Past it, a request over 1 KiB gets `store_unavailable`, and a stream is not recorded.
+    pub fn buffered(self, buffered: usize) -> Self {
+        Self { buffered, ..self }
     }
 
     /// How long a body may run; 10 minutes by default. Then it is dropped: `outcome_unknown`.

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use parking_lot::Mutex;
 
 use crate::engine::{Policy, Request, Seed};
+use crate::fairness::Caller;
 use crate::front::Grant;
 use crate::identity::{Hasher, Value};
 use crate::{Id, Idempotency};
@@ -33,6 +34,7 @@ struct Shared {
     policy: Policy,
     key: String,
     id: Id,
+    caller: Caller,
     request: Request,
     seed: Seed,
     number: u64,
@@ -56,6 +58,7 @@ impl Attempt {
             policy: grant.policy,
             key: key.into_text(),
             id,
+            caller: claim.map(|claim| claim.caller()).unwrap_or_default(),
             request,
             seed: claim.and_then(|claim| claim.seed()).unwrap_or(request),
             number,

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::Attempt;
 use crate::engine::{Format, OnCrash, Policy, Request};
+use crate::fairness::Caller;
 use crate::front::{Grant, Input, Key, Options, Source};
 use crate::function::{self, Arguments, Results};
 use crate::identity::{Digest, Hasher, Scope, Value};
@@ -88,7 +89,7 @@ impl Attempt {
         // So that the step is remembered for as long as the key is retried.
         if self.0.number > 1 {
             let id = Id::new(OPERATION, &Scope::Global, key);
-            self.0.idem.0.engine.prolong(id, self.0.policy.ttl).await?;
+            self.0.idem.0.engine.prolong(id, self.0.caller, self.0.policy.ttl).await?;
         }
         Ok(step)
     }
@@ -111,6 +112,10 @@ impl Drop for Step<'_> {
 
 /// A freed key may take another request, but its finished steps belong to the one that ran them.
 impl Source for Step<'_> {
+    fn caller(&self, _: &Input<'_, '_>) -> Caller {
+        self.attempt.0.caller
+    }
+
     fn fingerprint(&self, _: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
         match format {
             Format::One => {

@@ -15,10 +15,11 @@ use bytes::Bytes;
 use futures_util::future::join;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::gate::{Counted, Seat, Sighting};
+use super::gate::{Seat, Sighting};
 use super::record::{Binding, Owner, Record, Request, Seed};
 use super::settlement::Settlement;
 use super::{Call, Engine, Front, Policy, lock};
+use crate::fairness::{Caller, Share};
 use crate::store::transaction::{RolledBack, Transaction};
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
@@ -53,10 +54,11 @@ enum Debt {
 
 pub(crate) struct Claim<'e> {
     /// Owned by a claim that outlives its call.
-    pub(super) engine: Cow<'e, Engine>,
+    pub(crate) engine: Cow<'e, Engine>,
     seat: Seat,
-    running: Option<Counted>,
+    running: Option<Share>,
     front: Front,
+    caller: Caller,
     pub(super) policy: Policy,
     request: Request,
     seed: Option<Seed>,
@@ -76,8 +78,9 @@ impl<'e> Claim<'e> {
         Box::new(Self {
             engine: Cow::Borrowed(engine),
             seat,
-            running: engine.gate.running.admit(engine.limits.running),
+            running: engine.gate.running.admit(call.caller, engine.limits.running),
             front: call.front,
+            caller: call.caller,
             policy: call.policy,
             request: call.request,
             seed: None,
@@ -240,6 +243,7 @@ impl<'e> Claim<'e> {
             seat: self.seat.hand_on(),
             running: self.running.take(),
             front: self.front,
+            caller: self.caller,
             policy: self.policy,
             request: self.request,
             seed: self.seed,
@@ -380,6 +384,7 @@ impl<'e> Claim<'e> {
     fn write(&self, value: Bytes, keep: Duration) -> Write {
         Write {
             may_block: self.front == Front::Lock,
+            caller: self.caller,
             ..Write::replace(self.id(), self.record.clone(), value, keep)
         }
     }
@@ -390,6 +395,10 @@ impl<'e> Claim<'e> {
 
     pub(crate) fn request(&self) -> Request {
         self.request
+    }
+
+    pub(crate) fn caller(&self) -> Caller {
+        self.caller
     }
 
     pub(crate) fn seed(&self) -> Option<Seed> {

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::line::Line;
-use crate::{Error, Id, observe};
+use crate::fairness::Usage;
+use crate::{Error, Id};
 
 const SHARDS: usize = 64;
 
@@ -43,18 +44,23 @@ type Shard = Mutex<HashMap<Id, Slot>>;
 
 pub(super) struct Gate {
     shards: [Arc<Shard>; SHARDS],
-    pub(super) running: Census,
-    pub(super) waiting: Census,
-    pub(super) unsaved: Census,
+    pub(super) running: Arc<Usage>,
+    pub(super) waiting: Arc<Usage>,
+    pub(super) unsaved: Arc<Usage>,
+    pub(super) buffered: Arc<Usage>,
     pub(super) line: Line,
 }
 
 impl Gate {
     pub(super) fn new() -> Self {
-        let shards = std::array::from_fn(|_| Arc::default());
-        let [running, waiting, unsaved] = ["idem_running", "idem_waiting", "idem_unsaved"]
-            .map(|gauge| Census(Arc::new(Gauge(gauge))));
-        Self { shards, running, waiting, unsaved, line: Line::default() }
+        Self {
+            shards: std::array::from_fn(|_| Arc::default()),
+            running: Usage::new("idem_running"),
+            waiting: Usage::new("idem_waiting"),
+            unsaved: Usage::new("idem_unsaved"),
+            buffered: Usage::new("idem_buffered_bytes"),
+            line: Line::default(),
+        }
     }
 
     /// Takes the key's seat, or else listens to the call that has it.
@@ -141,28 +147,5 @@ impl Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         self.leave(|| None);
-    }
-}
-
-/// The name under which a count is reported.
-struct Gauge(&'static str);
-
-/// Counts the calls in one state, by counting the clones of an `Arc`.
-pub(super) struct Census(Arc<Gauge>);
-
-/// One call's place in a [`Census`], until dropped.
-pub(super) struct Counted(Arc<Gauge>);
-
-impl Census {
-    pub(super) fn admit(&self, limit: usize) -> Option<Counted> {
-        let counted = Counted(Arc::clone(&self.0));
-        observe::adjust(counted.0.0, 1.0);
-        (Arc::strong_count(&self.0) - 1 <= limit).then_some(counted)
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        observe::adjust(self.0.0, -1.0);
     }
 }

@@ -7,6 +7,7 @@ use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Begun, Call, Claim, Engine, Format1, Front, Lent, OnCrash, Policy, Record, Request};
+use crate::fairness::Caller;
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
 
@@ -28,13 +29,19 @@ impl Format1 for Request {
 
 impl Engine {
     /// Takes the lock `id`, within the policy's `wait`. Its fencing number is the claim's attempt.
-    pub(crate) async fn lock(&self, id: Id, policy: Policy) -> Result<Box<Claim<'_>>, Error> {
+    pub(crate) async fn lock(
+        &self,
+        id: Id,
+        caller: Caller,
+        policy: Policy,
+    ) -> Result<Box<Claim<'_>>, Error> {
         let mut place = self.gate.line.join(id);
         let mut wait = policy.wait;
         // Taking turns here spares the holder from waking every waiter each time.
         if !place.try_turn() {
             let deadline = Instant::now() + wait;
-            let _waiting = self.gate.waiting.admit(self.limits.waiting).ok_or(Error::Locked)?;
+            let _waiting =
+                self.gate.waiting.admit(caller, self.limits.waiting).ok_or(Error::Locked)?;
             timeout_at(deadline, place.turn()).await.map_err(|_| Error::Locked)?;
             wait = deadline.saturating_duration_since(Instant::now());
         }
@@ -42,6 +49,7 @@ impl Engine {
         let call = Call {
             id,
             front: Front::Lock,
+            caller,
             is_token: false,
             request: Request::ANY,
             format_1: &Request::ANY,
@@ -88,7 +96,7 @@ impl Claim<'_> {
         let taken = if let Some(transaction) = &self.transaction {
             engine.lock_row(id, transaction, policy.wait).await.map(|fence| (fence, None))
         } else {
-            match select(pin!(self.renew()), pin!(engine.lock(id, policy))).await {
+            match select(pin!(self.renew()), pin!(engine.lock(id, self.caller(), policy))).await {
                 Either::Left(_) => Err(Error::Locked),
                 Either::Right((lock, _)) => {
                     lock.map(|lock| (lock.attempt(), Some(lock.into_owned())))

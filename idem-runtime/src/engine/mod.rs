@@ -31,9 +31,10 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
-use self::gate::{Counted, Gate, News, Seat, Sighting};
+use self::gate::{Gate, News, Seat, Sighting};
 pub(crate) use self::record::{Format, Front, Record, Request, Seed};
 pub(crate) use self::vigil::Vigil;
+use crate::fairness::{Caller, Share};
 use crate::limits::{CENTURY, positive};
 use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Limits};
@@ -82,6 +83,8 @@ pub enum OnCrash {
 pub(crate) struct Call<'a> {
     pub(crate) id: Id,
     pub(crate) front: Front,
+    /// Whose share of each limit the call takes.
+    pub(crate) caller: Caller,
     /// The key runs only if it was issued.
     pub(crate) is_token: bool,
     pub(crate) request: Request,
@@ -97,6 +100,24 @@ pub(crate) struct Call<'a> {
 /// Makes a call's digests by the rules of format 1. Few calls need them, so they are made on demand.
 pub(crate) trait Format1: Sync {
     fn request(&self, call: &Call<'_>) -> Result<Request, Error>;
+}
+
+/// Counts the bytes that one request or stream holds in memory.
+pub(crate) struct Buffer {
+    share: Share,
+    limit: usize,
+}
+
+impl Buffer {
+    /// An HTTP body this small is not counted: `running` bounds those.
+    pub(crate) const FREE_SIZE: usize = 1024;
+
+    pub(crate) fn grow_to(&mut self, bytes: usize) -> Result<(), Error> {
+        if self.share.grow_to(bytes, self.limit) {
+            return Ok(());
+        }
+        Err(StoreError::refused("too many bytes are buffered; see `Limits::buffered`").into())
+    }
 }
 
 pub(crate) enum Begun<'e> {
@@ -287,7 +308,7 @@ impl Engine {
         &self,
         mut news: watch::Receiver<News>,
         call: &Call<'_>,
-        waiting: &mut Option<(Instant, Counted)>,
+        waiting: &mut Option<(Instant, Share)>,
     ) -> Result<Option<Bytes>, Error> {
         loop {
             let seen = news.borrow_and_update().clone().transpose()?;
@@ -316,29 +337,44 @@ impl Engine {
     fn deadline(
         &self,
         call: &Call<'_>,
-        waiting: &mut Option<(Instant, Counted)>,
+        waiting: &mut Option<(Instant, Share)>,
     ) -> Result<Instant, Error> {
         if waiting.is_none() && !call.policy.wait.is_zero() {
-            let counted = self.gate.waiting.admit(self.limits.waiting);
-            *waiting = counted.map(|counted| (Instant::now() + call.policy.wait, counted));
+            let share = self.gate.waiting.admit(call.caller, self.limits.waiting);
+            *waiting = share.map(|share| (Instant::now() + call.policy.wait, share));
         }
         let deadline = waiting.as_ref().map(|(deadline, _)| *deadline);
         deadline.filter(|deadline| *deadline > Instant::now()).ok_or(Error::InProgress(call.id))
     }
 
     /// Makes `id` a token that one call may claim within `lifetime`.
-    pub(crate) async fn issue(&self, id: Id, lifetime: Duration) -> Result<(), StoreError> {
+    pub(crate) async fn issue(
+        &self,
+        id: Id,
+        caller: Caller,
+        lifetime: Duration,
+    ) -> Result<(), StoreError> {
         let issued = Record::freed(0).encode();
-        self.write(Write::claim(id, issued, lifetime)).await.map(drop)
+        self.write(Write { caller, ..Write::claim(id, issued, lifetime) }).await.map(drop)
     }
 
     /// Gives a result or a lapsed claim another `ttl` to live.
-    pub(crate) async fn prolong(&self, id: Id, ttl: Duration) -> Result<(), StoreError> {
+    pub(crate) async fn prolong(
+        &self,
+        id: Id,
+        caller: Caller,
+        ttl: Duration,
+    ) -> Result<(), StoreError> {
         let Some(Entry { value, expires_in }) = self.read(id).await? else { return Ok(()) };
         if expires_in < ttl {
-            self.write(Write::replace(id, value.clone(), value, ttl)).await?;
+            self.write(Write { caller, ..Write::replace(id, value.clone(), value, ttl) }).await?;
         }
         Ok(())
+    }
+
+    /// An empty share of the bytes that requests and streams may hold.
+    pub(crate) fn buffer(&self, caller: Caller) -> Buffer {
+        Buffer { share: self.gate.buffered.share(caller), limit: self.limits.buffered }
     }
 
     pub(crate) async fn drain(&self, limit: Duration) -> usize {

@@ -40,7 +40,7 @@ impl Settlement {
 
     /// Keeps trying for as long as the record would have lived, unless the store refuses it for good.
     pub(super) async fn persist(mut self, engine: &Engine) {
-        let _unsaved = engine.gate.unsaved.admit(usize::MAX);
+        let _unsaved = engine.gate.unsaved.admit(self.write.caller, usize::MAX);
         let (id, start) = (self.write.id, Instant::now());
         let mut pause = Duration::from_millis(10);
         while let Err(cause) = self.send(engine).await {

@@ -9,23 +9,27 @@ use futures_util::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 
-/// What cut a read short: data past the limit, or an error.
+/// What cut a read short: data that there was no room for, or an error.
 type Stray = Result<Bytes, axum::Error>;
 
-/// Reads data up to `limit`. With it come the trailers, if the body ended well.
+/// Reads data for as long as `has_room` accepts its total. With it come the trailers, if the body
+/// ended well.
 pub(super) async fn read(
     body: &mut Body,
-    limit: usize,
+    mut has_room: impl FnMut(usize) -> bool,
 ) -> (Bytes, Result<Option<HeaderMap>, Stray>) {
+    // A client's word for the size spares the copies of a growing buffer, but only so far.
+    let expected = body.size_hint().lower().min(4 << 20) as usize;
     let (mut only, mut joined) = (Bytes::new(), Vec::new());
     let end = loop {
         let frame = if body.is_end_stream() { None } else { body.frame().await };
         let held = only.len() + joined.len();
         match frame.map(|frame| frame.map(Frame::into_data)) {
             None => break Ok(None),
-            Some(Ok(Ok(data))) if data.len() > limit - held => break Err(Ok(data)),
+            Some(Ok(Ok(data))) if !has_room(held + data.len()) => break Err(Ok(data)),
             Some(Ok(Ok(data))) if held == 0 => only = data,
             Some(Ok(Ok(data))) => {
+                joined.reserve(expected.saturating_sub(joined.len()));
                 joined.extend_from_slice(&std::mem::take(&mut only));
                 joined.extend_from_slice(&data);
             }

@@ -1,8 +1,9 @@
 //! Telling callers apart where no `scope` names them: by everything that is not known to be harmless.
 
 use super::headers::{Headers, Role};
-use super::ignored::BUILT_IN;
+use super::ignored::{BUILT_IN, Ignored};
 use crate::Id;
+use crate::fairness::Caller;
 use crate::front::{Input, Key};
 use crate::identity::{ANY, Digest, Hasher};
 
@@ -23,6 +24,27 @@ pub(super) fn digest(headers: &Headers, input: &Input<'_, '_>, id: Id) -> Digest
         };
     }
     hasher.finish()
+}
+
+/// Whose share of each limit a request takes. Unlike the digest, it is known before the key is, and a
+/// caller who signs in with `Authorization` cannot escape it by adding headers.
+pub(super) fn for_limits(headers: &Headers, added: &Ignored) -> Caller {
+    let credentials = headers.with(Role::Credential);
+    if let Some(authorization) = credentials.clone().find(|(name, _)| *name == b"authorization") {
+        return Caller::of([authorization]);
+    }
+    let may_be_key = |name: &[u8]| headers.with(Role::PossibleKey).any(|(key, _)| key == name);
+    let credentials =
+        credentials.filter(|(name, _)| !may_be_key(name) && !added.headers.contains(name));
+    Caller::of(credentials.chain(cookies(headers, added)))
+}
+
+fn cookies<'h>(
+    headers: &'h Headers,
+    added: &'h Ignored,
+) -> impl Iterator<Item = (&'h [u8], &'h [u8])> {
+    let is_bound = |name: &[u8]| !BUILT_IN.cookies.contains(name) && !added.cookies.contains(name);
+    headers.with(Role::Cookie).filter(move |(name, _)| is_bound(name))
 }
 
 /// The names of what is bound, and no value, as a list for people.
@@ -50,8 +72,6 @@ fn bound<'h>(
     let credentials = (headers.with(Role::Credential))
         .filter(move |(name, _)| !is_key(name) && !added.headers.contains(name))
         .map(|(name, value)| (Role::Credential, name, value));
-    let cookies = (headers.with(Role::Cookie))
-        .filter(|(name, _)| !BUILT_IN.cookies.contains(name) && !added.cookies.contains(name))
-        .map(|(name, cookie)| (Role::Cookie, name, cookie));
+    let cookies = cookies(headers, added).map(|(name, cookie)| (Role::Cookie, name, cookie));
     hosts.chain(credentials).chain(cookies)
 }

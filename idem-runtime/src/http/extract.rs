@@ -1,16 +1,11 @@
 //! Seeing the request on its way to a handler's last extractor.
 
-use std::error::Error;
-
 use axum::RequestExt;
-use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::{HeaderMap, StatusCode, request::Parts};
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use futures_util::future::BoxFuture;
-use http_body_util::LengthLimitError;
 
-use super::body;
+use super::buffering::buffer_in_place;
 use super::handover::Handover;
 use super::head::Head;
 
@@ -64,7 +59,10 @@ where
         let value =
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
         if BUFFER {
-            head.body = buffer(&mut Request::from_parts(parts, body).into_limited_body()).await?.0;
+            let mut request = Request::from_parts(parts, body).with_limited_body();
+            buffer_in_place(&mut request, &mut head)
+                .await
+                .map_err(|unread| unread.reject(&head))?;
         }
         Ok(Self(value, head))
     }
@@ -81,7 +79,9 @@ where
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
         let (mut request, mut head) = see(request, BUFFER, KEY, OPTIONAL);
         if BUFFER {
-            buffer_in_place(&mut request, &mut head).await?;
+            buffer_in_place(&mut request, &mut head)
+                .await
+                .map_err(|unread| unread.reject(&head))?;
         }
         match T::from_request(request, state).await {
             Ok(value) => Ok(Self(value, head)),
@@ -100,47 +100,4 @@ fn see(
     let head = Head::new(&mut parts, key_length, is_optional);
     let request = Request::from_parts(parts, body);
     (if buffers { request.with_limited_body() } else { request }, head)
-}
-
-/// Gives `head` the request's limited body, and leaves the request able to give it again.
-pub(super) fn buffer_in_place<'r>(
-    request: &'r mut Request,
-    head: &'r mut Head,
-) -> BoxFuture<'r, Result<(), Unread>> {
-    Box::pin(async {
-        let (data, trailers) = buffer(request.body_mut()).await?;
-        head.body = data.clone();
-        *request.body_mut() = body::whole(data, trailers);
-        Ok(())
-    })
-}
-
-/// Reads a body that is limited already.
-async fn buffer(body: &mut Body) -> Result<(Bytes, Option<HeaderMap>), Unread> {
-    match body::read(body, usize::MAX).await {
-        (_, Err(Err(error))) => Err(Unread(error)),
-        (data, trailers) => Ok((data, trailers.ok().flatten())),
-    }
-}
-
-/// Why a request's body could not be read. It is rejected as axum's own extractors would reject it.
-pub(super) struct Unread(axum::Error);
-
-impl Unread {
-    pub(super) fn is_too_large(&self) -> bool {
-        let mut causes =
-            std::iter::successors(Some(&self.0 as &dyn Error), |cause| (*cause).source());
-        causes.any(|cause| cause.is::<LengthLimitError>())
-    }
-}
-
-impl From<Unread> for Response {
-    fn from(unread: Unread) -> Self {
-        let status = if unread.is_too_large() {
-            StatusCode::PAYLOAD_TOO_LARGE
-        } else {
-            StatusCode::BAD_REQUEST
-        };
-        (status, format!("Failed to buffer the request body: {}", unread.0)).into_response()
-    }
 }

@@ -1,6 +1,7 @@
 //! What identifies a request, kept while the request itself goes on to the handler.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use axum::extract::{FromRequestParts, MatchedPath, NestedPath, OriginalUri, RawPathParams};
 use axum::http::{Method, Uri, request::Parts};
@@ -10,7 +11,8 @@ use futures_util::FutureExt;
 use super::handover::Handover;
 use super::headers::{Headers, Role};
 use super::{caller, fingerprint, format1, key};
-use crate::engine::{Format, Front};
+use crate::engine::{Buffer, Format, Front};
+use crate::fairness::Caller;
 use crate::front::{Input, Source};
 use crate::identity::{Digest, Value};
 use crate::{Error, Id, Idempotency, ambient};
@@ -30,6 +32,8 @@ pub struct Head {
     pub(super) mount: Option<NestedPath>,
     pub(super) headers: Headers,
     pub(super) body: Bytes,
+    /// Counts `body` against the limit on buffered bytes.
+    pub(super) buffer: OnceLock<Buffer>,
     pub(super) layered: Option<Idempotency>,
     /// From a protecting layer around this call.
     pub(super) handover: Option<Handover>,
@@ -57,6 +61,7 @@ impl Head {
             mount: if has_route { None } else { extensions.get().cloned() },
             headers: Headers::new(request, key_length),
             body: Bytes::new(),
+            buffer: OnceLock::new(),
             handover: Handover::reach(extensions, is_optional).cloned(),
             layered: ambient::scoped().or_else(|| extensions.get().cloned()),
         })
@@ -66,9 +71,16 @@ impl Head {
         operation_method(&self.method)
     }
 
-    pub(super) fn has_standard_method(&self) -> bool {
-        matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
-            || self.method.is_safe()
+    /// The operation, for metrics. A client can make up methods, and must not make up labels.
+    pub(super) fn label(&self) -> &str {
+        let is_standard =
+            matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
+                || self.method.is_safe();
+        if is_standard { &self.operation } else { "other" }
+    }
+
+    pub(super) fn new_buffer(&self, idem: &Idempotency) -> Buffer {
+        idem.0.engine.buffer(caller::for_limits(&self.headers, &idem.0.ignored))
     }
 }
 
@@ -104,6 +116,10 @@ impl Source for Head {
         let keys = self.headers.with(Role::PossibleKey);
         let keys = keys.filter(|(kept, _)| kept.eq_ignore_ascii_case(name.as_bytes()));
         Ok(key::read(keys.map(|(_, key)| key))?.map(Value::string))
+    }
+
+    fn caller(&self, input: &Input<'_, '_>) -> Caller {
+        caller::for_limits(&self.headers, &input.idem.0.ignored)
     }
 
     fn credentials(&self, input: &Input<'_, '_>, format: Format, id: Id) -> Digest {

@@ -19,7 +19,7 @@ use http_body_util::Limited;
 use serde::Serialize;
 use tower_service::Service;
 
-use super::extract;
+use super::buffering::buffer_in_place;
 use super::handler::Answer;
 use super::handover::Handover;
 use super::head::Head;
@@ -143,10 +143,10 @@ impl ProtectLayer {
         let mut head = Head::new(&mut parts, self.header.as_str().len(), false);
         // The layer's operations are apart from the attribute's.
         head.operation.insert_str(0, "layer ");
+        head.layered = Some(self.idem.clone());
         let options = Options {
             scope: (self.callers.0)(&parts),
             fingerprint: Fingerprint::Request,
-            store: Some(self.idem.clone()),
             policy: self.policy,
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
@@ -155,13 +155,13 @@ impl ProtectLayer {
         // Without a key the request is refused anyway.
         if request.headers().contains_key(&self.header) {
             request = self.limited(request);
-            match extract::buffer_in_place(&mut request, &mut head).await {
+            match buffer_in_place(&mut request, &mut head).await {
                 Ok(()) => {}
                 Err(unread) if unread.is_too_large() => {
                     let limit = self.limit(request);
                     return Visit::of_layer(&head, &options).refuse(Error::TooLarge { limit });
                 }
-                Err(unread) => return unread.into(),
+                Err(unread) => return unread.reject(&head),
             }
         }
 

@@ -2,6 +2,7 @@
 
 mod blind;
 mod body;
+mod buffering;
 mod caller;
 mod content;
 mod encoding;

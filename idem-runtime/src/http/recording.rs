@@ -94,7 +94,7 @@ pub(crate) async fn record(response: Response, limit: usize) -> (Response, Recor
     let (parts, mut body) = unmarked(response).into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
     let (body, recording) = if fits && !parts.status.is_informational() {
-        match body::read(&mut body, limit).await {
+        match body::read(&mut body, |size| size <= limit).await {
             (data, Ok(trailers)) => {
                 let recording = Recorder::new(&parts).finish(data.clone(), trailers.as_ref());
                 (body::whole(data, trailers), recording)

@@ -15,7 +15,7 @@ use http_body::{Body as _, Frame};
 use tokio::sync::mpsc;
 
 use super::recording::{self, Recorder, Recording};
-use crate::engine::{Claim, Vigil};
+use crate::engine::{Buffer, Claim, Vigil};
 use crate::front::Payload;
 use crate::{Error, ambient};
 
@@ -48,7 +48,15 @@ pub(super) async fn record(
     let (client, pieces) = mpsc::unbounded_channel();
     let length =
         parts.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let reader = Reader { body, client, limit, length, data: Vec::new(), held: None };
+    let reader = Reader {
+        body,
+        client,
+        limit,
+        buffer: claim.engine.buffer(claim.caller()),
+        length,
+        data: Vec::new(),
+        held: None,
+    };
     let relay = relay(claim.into_owned(), reader, Recorder::new(&parts), unrecorded);
     ambient::spawn(ambient::scoped(), relay);
     Ok(Response::from_parts(parts, Body::new(Relayed { pieces, rest: None })))
@@ -88,6 +96,7 @@ struct Reader {
     /// `limit` bounds what it can hold.
     client: mpsc::UnboundedSender<Piece>,
     limit: usize,
+    buffer: Buffer,
     /// The `Content-Length`, at which the client takes the response for complete.
     length: Option<usize>,
     data: Vec<u8>,
@@ -111,7 +120,7 @@ impl Reader {
             };
             let is_whole = match frame.as_ref().map(Frame::data_ref) {
                 Ok(Some(data)) if data.is_empty() => continue,
-                Ok(Some(data)) if data.len() <= self.limit - self.data.len() => {
+                Ok(Some(data)) if self.has_room(self.data.len() + data.len()) => {
                     self.data.extend_from_slice(data);
                     None
                 }
@@ -124,6 +133,10 @@ impl Reader {
                 return Poll::Ready(is_whole);
             }
         }
+    }
+
+    fn has_room(&mut self, size: usize) -> bool {
+        size <= self.limit && (size <= Buffer::FREE_SIZE || self.buffer.grow_to(size).is_ok())
     }
 
     /// Sends the held frame, unless the client has gone, and holds `next` in its place.

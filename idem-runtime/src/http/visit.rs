@@ -18,7 +18,7 @@ use super::no_effect::Marker;
 use super::recording::Recording;
 use super::unit::Accept;
 use super::{Problem, caller, encoding, format1, handover, problem, recording, stream};
-use crate::engine::Vigil;
+use crate::engine::{Buffer, Vigil};
 use crate::front::{Admission, Ending, Grant, Input, Options};
 use crate::{Error, Idempotency, ambient, observe};
 
@@ -59,10 +59,22 @@ impl<'a> Visit<'a> {
         Input { idem, operation: self.operation(), options: self.options, source: self.head }
     }
 
+    /// Counts an HTTP body that was read before the call's store was known.
+    fn count_body(&self, idem: &Idempotency) -> Result<(), Error> {
+        let Head { body, buffer, .. } = self.head;
+        if body.len() > Buffer::FREE_SIZE && buffer.get().is_none() {
+            let mut counted = self.head.new_buffer(idem);
+            counted.grow_to(body.len())?;
+            _ = buffer.set(counted);
+        }
+        Ok(())
+    }
+
     /// Lets the body run, or else answers in its place.
     pub(super) fn admit(&self) -> BoxFuture<'_, Result<Grant<'a>, Response>> {
         Box::pin(async {
             let idem = self.idem().map_err(|error| self.refuse(error))?;
+            self.count_body(idem).map_err(|error| self.refuse(error))?;
             let mut input = self.input(idem);
             let mut declined = None;
             if let Some(handover) = &self.head.handover {
@@ -199,10 +211,8 @@ impl<'a> Visit<'a> {
         problem::render(idem, problem)
     }
 
-    /// The operation, for metrics. A client can make up methods, and must not make up labels.
     fn label(&self) -> &str {
-        let is_known = self.options.name.is_some() || self.head.has_standard_method();
-        if is_known { self.operation() } else { "other" }
+        self.options.name.unwrap_or_else(|| self.head.label())
     }
 }
 

@@ -17,9 +17,12 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::connect::{StoreUrl, invalid};
+use crate::fairness::{ByCaller, Caller, may_take};
 use crate::{Id, SetupError, observe};
 
 const SHARDS: usize = 64;
+/// From this size on, a value is shared rather than copied, and a greedy caller's may be refused.
+const LARGE: usize = 1024;
 /// What a record costs besides its bytes.
 const OVERHEAD: u32 = 350;
 /// The pause after a sweep that moved values, and after one that did not.
@@ -31,7 +34,7 @@ const CLAIM_STAYS: Duration = Duration::from_secs(2);
 /// Keeps records in this process, until it exits. Clones share the records.
 ///
 /// It never evicts a live record. Once its budget is spent it refuses new keys; old keys replay,
-/// and running bodies complete.
+/// and running bodies complete. Before that, it refuses the callers who hold most of it.
 #[derive(Clone)]
 pub struct MemoryStore(Arc<Records>);
 
@@ -42,6 +45,8 @@ struct Records {
     budget: u64,
     /// The weight of both.
     used: AtomicU64,
+    /// The same by caller, but for values that have left the cache since the last recount.
+    by_caller: ByCaller,
 }
 
 #[derive(Default)]
@@ -53,6 +58,7 @@ struct Shard(Mutex<HashMap<Id, Recent>>);
 struct Recent {
     value: Bytes,
     expires: u64,
+    caller: Caller,
     /// When it is to be moved, or `None` once that has begun.
     moves: Option<u64>,
 }
@@ -62,6 +68,7 @@ struct Recent {
 struct Held {
     value: Packed,
     expires: u64,
+    caller: Caller,
 }
 
 /// A small value is copied, which spares it a reference count. A large one is shared.
@@ -73,7 +80,7 @@ enum Packed {
 
 impl Packed {
     fn new(value: Bytes) -> Self {
-        if value.len() < 1024 { Self::Small(value[..].into()) } else { Self::Large(value.into()) }
+        if value.len() < LARGE { Self::Small(value[..].into()) } else { Self::Large(value.into()) }
     }
 
     fn bytes(&self) -> &[u8] {
@@ -128,6 +135,7 @@ impl MemoryStore {
                 .build_with_hasher(RandomState::default()),
             budget: bytes,
             used: AtomicU64::new(0),
+            by_caller: ByCaller::default(),
         });
         // A thread, because the built-in store outlives any one runtime.
         let weak = Arc::downgrade(&records);
@@ -185,12 +193,12 @@ impl Records {
                 shard.lock().shrink_to(64);
             }
             // The shard is unlocked for this, the slow part.
-            for (id, Recent { value, expires, .. }) in due.drain(..) {
+            for (id, Recent { value, expires, caller, .. }) in due.drain(..) {
                 // An update in place keeps the old deadline for a moment, and moka may evict the new
                 // value by it. So every entry is a new one.
                 self.cache.invalidate(&id);
                 if expires > now {
-                    self.cache.insert(id, Held { value: Packed::new(value), expires });
+                    self.cache.insert(id, Held { value: Packed::new(value), expires, caller });
                 }
             }
             let mut shard = shard.lock();
@@ -201,28 +209,77 @@ impl Records {
         let before = std::mem::replace(cached, self.cache.weighted_size());
         self.used.fetch_add(cached.wrapping_sub(before + moved), SeqCst);
         observe::memory(self.used.load(SeqCst));
+        self.recount();
         moved > 0
+    }
+
+    /// Corrects `by_caller`, if it is about to matter and is far enough out. moka could report each
+    /// value that leaves, but that would slow every store for the sake of a nearly full one.
+    fn recount(&self) {
+        let used = self.used.load(SeqCst);
+        if used < self.budget / 4 * 3 {
+            return;
+        }
+        let before: Vec<_> = self.by_caller.all().map(|count| count.load(SeqCst)).collect();
+        if before.iter().fold(0, |sum, count| count.wrapping_add(sum)).abs_diff(used)
+            <= self.budget / 32
+        {
+            return;
+        }
+        let counted = ByCaller::default();
+        let count =
+            |caller, value: &[u8]| counted.of(caller).fetch_add(weight(value).into(), SeqCst);
+        for Shard(shard) in &self.recent {
+            shard.lock().values().for_each(|recent| _ = count(recent.caller, &recent.value));
+        }
+        self.cache.iter().for_each(|(_, held)| _ = count(held.caller, held.value.bytes()));
+        for ((count, before), counted) in self.by_caller.all().zip(before).zip(counted.all()) {
+            count.fetch_add(counted.load(SeqCst).wrapping_sub(before), SeqCst);
+        }
+    }
+
+    /// Refuses a new key, or a large result, that would leave other callers no room.
+    fn check_room(&self, write: &Write, is_new_key: bool) -> Result<(), StoreError> {
+        if !is_new_key && write.value.len() < LARGE {
+            return Ok(());
+        }
+        let used = self.used.load(SeqCst);
+        let free = self.budget.saturating_sub(used);
+        let held = self.by_caller.of(write.caller).load(SeqCst).min(used);
+        if is_new_key && !may_take(held, free) {
+            return Err(StoreError::refused(
+                "the memory store is full, or this caller's share is; raise its `budget`, or shorten `ttl`",
+            ));
+        }
+        // The results of bodies that started together could otherwise pass the budget many times over.
+        if !write.claim
+            && write.over.as_ref() != Some(&write.value)
+            && held > self.budget / 8
+            && !may_take(held / 2, free)
+        {
+            return Err(StoreError::permanent("this caller's results fill the memory store"));
+        }
+        Ok(())
     }
 }
 
 impl Store for MemoryStore {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
-        let Write { id, value, keep, over, claim, .. } = write;
-        let mut shard = self.0.shard(id);
-        match self.0.find(id, shard.get(&id).cloned()) {
-            Some((held, _)) if over.as_ref() != Some(&held) => return Ok(Some(held)),
-            None if claim && self.used() >= self.0.budget => {
-                return Err(StoreError::refused(
-                    "the memory store is full; raise its `budget`, or shorten `ttl`",
-                ));
-            }
-            _ => {}
+        let mut shard = self.0.shard(write.id);
+        match self.0.find(write.id, shard.get(&write.id).cloned()) {
+            Some((held, _)) if write.over.as_ref() != Some(&held) => return Ok(Some(held)),
+            found => self.0.check_room(&write, write.claim && found.is_none())?,
         }
 
+        let Write { id, value, keep, claim, caller, .. } = write;
         let now = clock(Instant::now());
         let (added, expires) = (weight(&value), now.saturating_add(micros(keep)));
         let moves = Some(if claim { expires.min(now + micros(CLAIM_STAYS)) } else { now });
-        let old = shard.insert(id, Recent { value, expires, moves });
+        let old = shard.insert(id, Recent { value, expires, caller, moves });
+        self.0.by_caller.of(caller).fetch_add(added.into(), SeqCst);
+        if let Some(old) = &old {
+            self.0.by_caller.of(old.caller).fetch_sub(weight(&old.value).into(), SeqCst);
+        }
         let removed = old.map_or(0, |old| weight(&old.value));
         self.0.used.fetch_add(u64::from(added).wrapping_sub(removed.into()), SeqCst);
         Ok(None)

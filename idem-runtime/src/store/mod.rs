@@ -7,6 +7,7 @@ use std::time::Duration;
 pub use bytes::Bytes;
 
 use crate::Id;
+use crate::fairness::Caller;
 
 #[cfg(any(feature = "redis", feature = "sql"))]
 mod background;
@@ -126,17 +127,28 @@ pub struct Write {
     /// The one value that this write may replace.
     pub over: Option<Bytes>,
     /// A body starts if this write succeeds, so it must be as durable as the store can make it.
-    /// A full store may refuse a claim on an absent id, and must accept every other write.
+    /// A full store may refuse a claim on an absent id, and must accept every other write, but for
+    /// a large value, which it may refuse as [permanent](StoreError::permanent).
     pub claim: bool,
     /// A transaction may hold the row for long, so no other write should share its statement.
     #[cfg_attr(not(feature = "sql"), allow(dead_code))]
     pub(crate) may_block: bool,
+    /// Whose share of the store's room it takes.
+    pub(crate) caller: Caller,
 }
 
 impl Write {
     /// A claim on an absent id.
     pub fn claim(id: Id, value: impl Into<Bytes>, keep: Duration) -> Self {
-        Self { id, value: value.into(), keep, over: None, claim: true, may_block: false }
+        Self {
+            id,
+            value: value.into(),
+            keep,
+            over: None,
+            claim: true,
+            may_block: false,
+            caller: Caller::default(),
+        }
     }
 
     /// A write that replaces `over`.
@@ -153,6 +165,7 @@ impl Write {
             over: Some(over.into()),
             claim: false,
             may_block: false,
+            caller: Caller::default(),
         }
     }
 }

@@ -7,6 +7,7 @@ mod contract;
 mod engine;
 mod formats;
 mod functions;
+mod greedy;
 mod guards;
 mod handlers;
 mod layer;
