@@ -2,12 +2,14 @@
 
 use std::convert::Infallible;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::IntoResponse;
 use axum::{Router, routing::any};
+use futures_util::future::join_all;
 use futures_util::stream;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
@@ -225,4 +227,28 @@ async fn flags_add_to_the_freeing_statuses_and_to_what_is_not_bound() {
     let first = client.post("/pay", "k").header("x-try", "1").await.ran(200);
     let retry = client.post("/pay", "k").header("x-try", "2").header("cookie", "seen_at=2");
     retry.await.replays(&first);
+}
+
+#[tokio::test]
+async fn stalled_uploads_are_timed_out_and_use_no_key() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let world = World::default();
+    let (_proxy, client) = proxy(serve(service(&world)).await, &["--read-timeout", "1s"]).await;
+    let stall = async |sent: String| {
+        let mut socket = tokio::net::TcpStream::connect(client.authority()).await.unwrap();
+        socket.write_all(sent.as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        let closed =
+            tokio::time::timeout(Duration::from_secs(60), socket.read_to_string(&mut answer));
+        closed.await.expect("the connection is still held").unwrap();
+        answer
+    };
+    let upload = |header: &str| {
+        format!("POST /pay HTTP/1.1\r\n{header}: k\r\nContent-Length: 9\r\n\r\nhalf")
+    };
+    let keyed = join_all((0..200).map(|_| stall(upload("Idempotency-Key"))));
+    let (keyed, ..) = tokio::join!(keyed, stall(upload("X-Other")), stall("POST /pay HT".into()));
+    assert!(keyed.iter().all(|answer| answer.starts_with("HTTP/1.1 408")), "{}", keyed[0]);
+    assert_eq!(client.post("/pay", "k").await.ran(200).text(), "1 /pay ");
 }

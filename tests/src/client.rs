@@ -22,6 +22,11 @@ impl Client {
         Self { base, http: legacy::Client::builder(TokioExecutor::new()).build(connector) }
     }
 
+    /// The server's host and port.
+    pub fn authority(&self) -> &str {
+        self.base.split('/').nth(2).unwrap()
+    }
+
     /// A POST with no key.
     pub fn keyless(&self, path: &str) -> Call {
         let request = Request::post(format!("{}{path}", self.base)).body(Body::empty()).unwrap();

@@ -2,6 +2,7 @@
 
 mod cors;
 mod forward;
+mod server;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -10,7 +11,6 @@ use axum::Router;
 use axum::http::{HeaderName, HeaderValue, StatusCode, Uri, uri::Authority};
 use axum::middleware::from_fn_with_state;
 use axum::response::Response;
-use axum::serve::ListenerExt;
 use bytesize::ByteSize;
 use clap::Args;
 use idem_runtime::http::Callers;
@@ -54,6 +54,9 @@ pub struct Proxy {
     /// The largest request with a key, and the largest answer that is recorded
     #[arg(long, value_name = "SIZE", default_value = "2MiB")]
     max_body: ByteSize,
+    /// How long an upload may stall. A connection may wait three times as long for a request's head
+    #[arg(long, default_value = "30s", value_parser = parse_duration)]
+    read_timeout: Duration,
     /// How long to wait for running requests after SIGTERM
     #[arg(long, default_value = "25s", value_parser = parse_duration)]
     drain: Duration,
@@ -118,21 +121,16 @@ impl Proxy {
         let idem =
             self.ignore_header.iter().fold(idem, |idem, name| idem.ignore_header(name.as_str()));
         let idem = self.ignore_cookie.iter().fold(idem, |idem, name| idem.ignore_cookie(name));
-        let app = self.router(&idem).into_make_service_with_connect_info::<SocketAddr>();
+        let app = self.router(&idem);
 
         let cannot = |error| Failure(1, format!("cannot serve on {}: {error}", self.listen));
         let stop = stop_signal().map_err(cannot)?;
         let listener = tokio::net::TcpListener::bind(self.listen).await.map_err(cannot)?;
         eprintln!("idem: serving on {}", listener.local_addr().map_err(cannot)?);
-        let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-        let server = axum::serve(listener.tap_io(|socket| _ = socket.set_nodelay(true)), app);
-        let server =
-            tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
+        let connections = server::serve(listener, app, self.read_timeout, stop).await;
 
-        stop.await;
-        drop(stopping);
         let deadline = Instant::now() + self.drain;
-        _ = timeout_at(deadline, server).await;
+        _ = timeout_at(deadline, connections.shutdown()).await;
         match idem.drain(deadline.saturating_duration_since(Instant::now())).await {
             0 => Ok(()),
             unfinished => Err(Failure(

@@ -1,5 +1,6 @@
 //! Buffering a request's HTTP body, within the limit on bytes in flight.
 
+use std::io;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -76,17 +77,23 @@ pub(super) enum Unread {
 }
 
 impl Unread {
-    pub(super) fn is_too_large(&self) -> bool {
+    fn has_cause<E: std::error::Error + 'static>(&self, is_it: impl Fn(&E) -> bool) -> bool {
         let Self::Failed(error) = self else { return false };
         let first: &dyn std::error::Error = error;
         let mut causes = std::iter::successors(Some(first), |cause| (*cause).source());
-        causes.any(|cause| cause.is::<LengthLimitError>())
+        causes.any(|cause| cause.downcast_ref().is_some_and(&is_it))
     }
 
-    /// A failure is rejected as axum's own extractors would reject it.
+    pub(super) fn is_too_large(&self) -> bool {
+        self.has_cause(|_: &LengthLimitError| true)
+    }
+
+    /// A failure is rejected in the words of axum's own extractors.
     pub(super) fn reject(self, head: &Head) -> Response {
         let status = if self.is_too_large() {
             StatusCode::PAYLOAD_TOO_LARGE
+        } else if self.has_cause(|cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut) {
+            StatusCode::REQUEST_TIMEOUT
         } else {
             StatusCode::BAD_REQUEST
         };
