@@ -7,7 +7,7 @@ use serde_json::Value;
 /// Prints `rows`, which are JSON objects. A table shows these `columns` of them.
 pub fn print(rows: &[Value], columns: &[&str], json: bool) {
     if json {
-        return rows.iter().for_each(|row| line(&row.to_string()));
+        return rows.iter().for_each(|row| line(&printable_json(row)));
     }
     let cell = |row: &Value, column: &str| match &row[column] {
         Value::Null => "-".to_owned(),
@@ -34,7 +34,22 @@ pub fn line(text: &str) {
 
 /// Stored text, with nothing in it that a terminal would obey.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+    escaped(text, |character| character.escape_default().to_string())
+}
+
+/// JSON leaves the same characters raw, but for the first 32.
+fn printable_json(value: &Value) -> String {
+    escaped(&value.to_string(), |character| {
+        character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
+    })
+}
+
+fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
+    // Rust escapes controls and invisible formatting, such as a change of direction. After a letter
+    // it leaves a combining mark alone.
+    let is_visible = |character: char| match character.is_ascii() {
+        true => !character.is_control(),
+        false => format!("a{character}").escape_debug().count() == 2,
+    };
+    text.chars().map(|c| if is_visible(c) { c.to_string() } else { escape(c) }).collect()
 }

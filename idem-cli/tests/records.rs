@@ -28,6 +28,8 @@ async fn pay(world: State<World>, body: String) -> String {
     body
 }
 
+const SECRET: &str = "secret\u{1b}[2J\u{9b}\u{202e} e\u{301} 日本";
+
 async fn an_operator_repairs(store: &str) {
     let (world, library) = (World::default(), Idempotency::connect(store).await.unwrap());
     let router = Router::new()
@@ -37,7 +39,7 @@ async fn an_operator_repairs(store: &str) {
     let client = Client::new(format!("http://127.0.0.1:{}", serve(router).await));
     let many = async |new: Vec<u32>| new.into_iter().map(Ok::<_, idem_runtime::Error>).collect();
     library.operation("filler").batch(0..2500, |n| *n, many).await;
-    client.post("/pay/1", "done").json("secret\u{1b}[2J").await.ran(200);
+    client.post("/pay/1", "done").json(SECRET).await.ran(200);
     let refusal = client.post("/pay/1", "lost").json("panic").await.json();
     let lost = refusal["id"].as_str().unwrap();
     world.hold(3);
@@ -57,8 +59,11 @@ async fn an_operator_repairs(store: &str) {
         idem(store, &[by_key("show", "done"), vec!["--body"]].concat())
             .await
             .1
-            .contains("secret\\u{1b}[2J")
+            .contains("secret\\u{1b}[2J\\u{9b}\\u{202e} e\u{301} 日本")
     );
+    let (_, json) = idem(store, &[by_key("show", "done"), vec!["--body", "--json"]].concat()).await;
+    assert!(!json.contains(['\u{9b}', '\u{202e}']), "{json}");
+    assert_eq!(json.parse::<Value>().unwrap()["body"], SECRET);
     assert_eq!(idem(store, &by_key("show", "never")).await.0, 3);
     assert_eq!(idem(store, &by_key("forget", "running")).await.0, 1);
     assert_eq!(
