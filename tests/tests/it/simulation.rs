@@ -2,26 +2,48 @@
 //!
 //! `IDEM_SCHEDULES` sets how many seeds are run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::future::pending;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{Request, StatusCode};
+use axum::http::{Request, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use axum::{Extension, Router};
+use futures_util::future::join_all;
+use idem_runtime::http::{Callers, Problem};
 use idem_runtime::store::{Bytes, Entry, Store, StoreError, Write};
-use idem_runtime::{Attempt, Id, Idempotency, Recovery, idempotent};
+use idem_runtime::{Attempt, Error, Id, Idempotency, Outcome, Recovery, idempotent};
 use idem_tests::client::Reply;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep, timeout};
 use tower::ServiceExt;
 
-/// Each path is also a key, with its own options.
-const KEYS: [&str; 3] = ["/default", "/retry", "/recover"];
+/// Each path is also a key, with its own options. A schedule sends one of these pairs.
+const PAIRS: [[&str; 2]; 7] = [
+    ["/default", "/retry"],
+    ["/default", "/recover"],
+    ["/retry", "/recover"],
+    ["/lock/a", "/lock/b"],
+    ["/token", "/steps"],
+    ["/batch/a", "/batch/b"],
+    ["/layer", "/layer/annotated"],
+];
+
+/// The effects of a path, in the order of its answer. The two batches overlap.
+fn effects_of(path: &str) -> Vec<&str> {
+    match path {
+        "/steps" => vec!["first step", "second step"],
+        "/batch/a" => vec!["item 1", "item 2", "item 3"],
+        "/batch/b" => vec!["item 3", "item 2", "item 4"],
+        _ => vec![path],
+    }
+}
+
 const PROCESSES: usize = 3;
 /// Longer than any delay, lease or body.
 const CALM: Duration = Duration::from_secs(120);
@@ -38,7 +60,10 @@ struct World {
     /// The processes whose claims have landed on each id.
     claimants: Vec<(Id, usize)>,
     effects: Vec<(String, String)>,
-    panicked: Vec<Id>,
+    /// The effects after which a body panicked.
+    panicked: Vec<String>,
+    fences: Vec<u64>,
+    token: String,
     answers: Vec<(&'static str, Bytes)>,
 }
 
@@ -110,20 +135,35 @@ impl Process {
         Ok(reply)
     }
 
-    /// A body. Its side effect is the answer that it gives.
-    async fn work(&self, attempt: &Attempt, may_fail: bool) -> Result<String, StatusCode> {
+    /// A body. It has the effect `name`, and answers with a receipt that no other run would give.
+    async fn work(&self, name: &str, may_fail: bool) -> Result<String, Failure> {
         self.pause().await;
-        let receipt = format!("{} by {}", attempt.number(), self.1);
+        let receipt = format!("{} by {}", self.with(|world| world.effects.len()), self.1);
         let fails = may_fail && self.with(|world| world.chance(50));
         self.with(|world| {
-            world.effects.extend((!fails).then(|| (attempt.key().to_owned(), receipt.clone())))
+            world.effects.extend((!fails).then(|| (name.to_owned(), receipt.clone())))
         });
         self.pause().await;
         if self.with(|world| world.chance(8)) {
-            self.with(|world| world.panicked.push(attempt.id()));
+            self.with(|world| world.panicked.push(name.to_owned()));
             std::panic::resume_unwind(Box::new(()));
         }
-        if fails { Err(StatusCode::BAD_GATEWAY) } else { Ok(receipt) }
+        if fails { Err(Failure(None)) } else { Ok(receipt) }
+    }
+}
+
+/// A refusal, or else a failure that had no effect.
+struct Failure(Option<Error>);
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(Some(error))
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        self.0.map(Problem::from).ok_or(StatusCode::BAD_GATEWAY).into_response()
     }
 }
 
@@ -153,14 +193,61 @@ impl Store for Process {
     }
 }
 
+async fn plain(process: State<Process>, uri: Uri) -> Result<String, Failure> {
+    process.work(uri.path(), false).await
+}
+
 #[idempotent]
-async fn default(process: State<Process>, attempt: Attempt) -> Result<String, StatusCode> {
-    process.work(&attempt, false).await
+async fn default(process: State<Process>, uri: Uri) -> Result<String, Failure> {
+    process.work(uri.path(), false).await
 }
 
 #[idempotent(on_error = retry)]
-async fn retry(process: State<Process>, attempt: Attempt) -> Result<String, StatusCode> {
-    process.work(&attempt, true).await
+async fn retry(process: State<Process>, uri: Uri) -> Result<String, Failure> {
+    process.work(uri.path(), true).await
+}
+
+#[idempotent(lock = "stock", on_error = retry)]
+async fn lock(process: State<Process>, uri: Uri, attempt: Attempt) -> Result<String, Failure> {
+    process.with(|world| world.fences.extend(attempt.fence()));
+    process.work(uri.path(), true).await
+}
+
+#[idempotent(key = token(process.with(|world| world.token.clone())), scope = 1 + 1, on_error = retry)]
+async fn token(process: State<Process>, uri: Uri) -> Result<String, Failure> {
+    process.work(uri.path(), true).await
+}
+
+#[idempotent(on_error = retry, on_crash = retry)]
+async fn steps(process: State<Process>, attempt: Attempt) -> Result<String, Failure> {
+    let mut receipts = Vec::new();
+    for name in effects_of("/steps") {
+        receipts.push(attempt.step(name, process.work(name, true)).await?);
+    }
+    Ok(receipts.join(", "))
+}
+
+/// In a task of its own, since a batch that is dropped counts as a crash.
+async fn batch(
+    State(process): State<Process>,
+    Extension(idem): Extension<Idempotency>,
+    uri: Uri,
+) -> Result<String, Failure> {
+    let run = tokio::spawn(async move {
+        let bulk = async |new: Vec<String>| {
+            // A panic takes every item of the bulk call with it.
+            process.with(|world| world.panicked.extend(new.clone()));
+            let results = join_all(new.iter().map(|name| process.work(name, true))).await;
+            process.with(|world| world.panicked.retain(|name| !new.contains(name)));
+            results
+        };
+        let items: Vec<_> = effects_of(uri.path()).into_iter().map(String::from).collect();
+        idem.operation("import").batch(items, String::clone, bulk).await
+    });
+    let outcomes = run.await.map_err(|_| Failure(None))?;
+    let receipts: Result<Vec<_>, _> =
+        outcomes.into_iter().map(|outcome| outcome.map(Outcome::into_inner)).collect();
+    Ok(receipts?.join(", "))
 }
 
 /// Knows an effect once it has happened. In the storm it cannot rule one out: a slow owner may yet start.
@@ -172,8 +259,24 @@ async fn look_up(process: &Process, key: &str) -> Recovery<String> {
 }
 
 #[idempotent(on_crash = recover(look_up(&process, attempt.key())))]
-async fn recover(process: State<Process>, attempt: Attempt) -> Result<String, StatusCode> {
-    process.work(&attempt, false).await
+async fn recover(process: State<Process>, attempt: Attempt) -> Result<String, Failure> {
+    process.work(attempt.key(), false).await
+}
+
+fn router(process: &Process, idem: &Idempotency) -> Router {
+    Router::new()
+        .route("/layer", post(plain))
+        .route("/layer/annotated", post(retry))
+        .route_layer(idem.protect(Callers::credentials()))
+        .route("/default", post(default))
+        .route("/retry", post(retry))
+        .route("/recover", post(recover))
+        .route("/lock/{key}", post(lock))
+        .route("/token", post(token))
+        .route("/steps", post(steps))
+        .route("/batch/{key}", post(batch))
+        .layer(idem.clone())
+        .with_state(process.clone())
 }
 
 async fn send(process: Process, router: Router, key: &'static str) -> Reply {
@@ -191,27 +294,31 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
         rng: SmallRng::seed_from_u64(seed),
         records: HashMap::new(),
         checks_owner,
-        stormy: true,
+        stormy: false,
         is_calm: false,
         dead: Default::default(),
         cut_off_until: [Instant::now(); PROCESSES + 1],
         claimants: Vec::new(),
         effects: Vec::new(),
         panicked: Vec::new(),
+        fences: Vec::new(),
+        token: String::new(),
         answers: Vec::new(),
     }));
-    let routes = Router::new()
-        .route(KEYS[0], post(default))
-        .route(KEYS[1], post(retry))
-        .route(KEYS[2], post(recover));
     let processes: [_; PROCESSES + 1] = std::array::from_fn(|index| {
         let process = Process(Arc::clone(&world), index);
         let idem = Idempotency::new(process.clone());
-        (routes.clone().layer(idem.clone()).with_state(process.clone()), process, idem)
+        (router(&process, &idem), process, idem)
     });
 
     let mut rng = SmallRng::seed_from_u64(!seed);
-    let keys = [KEYS[rng.random_range(0..3)], KEYS[rng.random_range(0..3)]];
+    let keys = PAIRS[rng.random_range(0..PAIRS.len())];
+    let issued = processes[PROCESSES].2.issue_token(&2, Duration::from_secs(86_400)).await.unwrap();
+    processes[PROCESSES].1.with(|world| {
+        world.token = issued;
+        world.claimants.clear();
+        world.stormy = true;
+    });
     for _ in 0..12 {
         let (router, process, _) = processes[rng.random_range(0..PROCESSES)].clone();
         let key = keys[rng.random_range(0..2)];
@@ -240,20 +347,34 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
     for key in keys {
         let last = send(process.clone(), router.clone(), key).await;
         let world = world.lock().unwrap();
-        let effects: Vec<_> = world.effects.iter().filter(|(ran, _)| ran == key).collect();
-        if effects.len() > 1 {
-            return Err(format!("{key} ran twice"));
+        let names = effects_of(key);
+        let mut receipts = Vec::new();
+        for name in &names {
+            let mut effects = world.effects.iter().filter(|(ran, _)| ran == name);
+            receipts.extend(effects.next().map(|(_, receipt)| receipt.as_str()));
+            if effects.next().is_some() {
+                return Err(format!("{name} ran twice"));
+            }
         }
-        let is_first =
-            |answer: &Bytes| effects.first().is_some_and(|(_, receipt)| answer == receipt);
-        if world.answers.iter().any(|(asked, answer)| *asked == key && !is_first(answer)) {
+        if world
+            .answers
+            .iter()
+            .any(|(asked, answer)| *asked == key && *answer != receipts.join(", "))
+        {
             return Err(format!("{key} got an answer other than the first"));
         }
+        if world.fences.iter().collect::<HashSet<_>>().len() < world.fences.len() {
+            return Err("two holders of the lock had one fencing number".into());
+        }
         if last.status != 200 {
+            if last.code().as_deref() != Some("outcome_unknown") {
+                return Err(format!("{key} is refused in the calm: {}", last.text()));
+            }
             let id: Id = last.json()["id"].as_str().unwrap().parse().unwrap();
+            let has_panicked = world.panicked.iter().any(|name| names.contains(&&**name));
             let owner_died =
                 world.claimants.iter().any(|(claimed, by)| *claimed == id && world.dead[*by]);
-            if key == "/recover" || !(owner_died || world.panicked.contains(&id)) {
+            if key == "/recover" || !(owner_died || has_panicked) {
                 return Err(format!("{key} is stuck: {}", last.text()));
             }
         }
@@ -262,7 +383,7 @@ async fn schedule(seed: u64, checks_owner: bool) -> Result<(), String> {
 }
 
 fn first_failure(checks_owner: bool) -> Option<String> {
-    (0..idem_tests::size("IDEM_SCHEDULES", 2000)).find_map(|seed| {
+    (0..idem_tests::size("IDEM_SCHEDULES", 4000)).find_map(|seed| {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         let broken = runtime.unwrap().block_on(schedule(seed, checks_owner)).err()?;
