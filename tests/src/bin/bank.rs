@@ -1,27 +1,56 @@
 //! `bank DATABASE_URL PORT`: transfers in transactions, for tests to kill and cut off.
 
 use std::io::Write;
+use std::task::Poll;
 
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header::RETRY_AFTER};
-use axum::{Router, routing::post};
+use axum::{BoxError, Router, routing::post};
 use idem_runtime::http::Callers;
 use idem_runtime::store::SqlStore;
-use idem_runtime::{Attempt, Idempotency, idempotent};
+use idem_runtime::{Attempt, Idempotency, idempotent, idempotent_fn};
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe};
 
 type Failure = (StatusCode, [(axum::http::HeaderName, &'static str); 1]);
 
-fn try_again(_: sqlx::Error) -> Failure {
+fn try_again<E>(_: E) -> Failure {
     (StatusCode::BAD_GATEWAY, [(RETRY_AFTER, "1")])
 }
+
+type Transfer = (u32, u8, u8, i32);
 
 /// No table has a unique index on `id`, so only idem stops a second transfer.
 #[idempotent(transaction = tx)]
 async fn transfer(
     tx: &mut AnyConnection,
-    Path((id, from, to, cents)): Path<(u32, u8, u8, i32)>,
+    Path(transfer): Path<Transfer>,
 ) -> Result<String, Failure> {
+    apply(tx, transfer).await.map_err(try_again)
+}
+
+#[idempotent_fn(key = transfer.0, transaction = tx)]
+async fn transfer_in_function(
+    tx: &mut AnyConnection,
+    transfer: Transfer,
+) -> Result<String, BoxError> {
+    Ok(apply(tx, transfer).await?)
+}
+
+/// Unlike a handler, a function can be dropped. Half of these calls are, at any of their awaits.
+async fn impatient(Path(transfer): Path<Transfer>) -> Result<String, Failure> {
+    let mut polls_left: u32 = if rand::random() { rand::random_range(1..12) } else { u32::MAX };
+    let mut call = Box::pin(transfer_in_function(transfer));
+    let result = std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
+        Poll::Pending if polls_left == 0 => Poll::Ready(Err("dropped".into())),
+        poll => {
+            polls_left = polls_left.saturating_sub(1);
+            poll
+        }
+    });
+    result.await.map_err(try_again)
+}
+
+async fn apply(tx: &mut AnyConnection, (id, from, to, cents): Transfer) -> sqlx::Result<String> {
     let mut moves = [(from, -cents), (to, cents)];
     moves.sort_unstable();
     let updates = moves.map(|(account, cents)| {
@@ -31,7 +60,7 @@ async fn transfer(
     for sql in
         updates.into_iter().chain([format!("INSERT INTO transfers VALUES ({id}, {receipt})")])
     {
-        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *tx).await.map_err(try_again)?;
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *tx).await?;
     }
     Ok(receipt.to_string())
 }
@@ -91,6 +120,7 @@ async fn main() {
         .route_layer(idem.protect(Callers::credentials()))
         .route("/charge", post(charge))
         .route("/transfer/{id}/{from}/{to}/{cents}", post(transfer))
+        .route("/impatient/{id}/{from}/{to}/{cents}", post(impatient))
         .route("/fenced/{value}", post(fenced));
     let app = app.layer(idem).with_state(pool);
     axum::serve(idem_tests::app::listen(port.parse().unwrap()), app).await.unwrap();

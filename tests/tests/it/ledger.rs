@@ -1,4 +1,5 @@
-//! Clients retry until they succeed, while processes are killed and connections cut at random.
+//! Clients retry until they succeed, while processes and the database are killed, connections cut
+//! and calls dropped at random.
 //!
 //! `IDEM_TRANSFERS` sets how many transfers are made.
 
@@ -11,7 +12,7 @@ use idem_runtime::admin::{Inspected, State};
 use idem_tests::client::{Client, persist};
 use idem_tests::node::{Ledger, Node};
 use idem_tests::relay::{Cut, Relay, contains};
-use idem_tests::sql::Database;
+use idem_tests::sql::{Database, Pooler};
 use idem_tests::until;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -21,16 +22,13 @@ async fn banks(url: &str, ledger: &Ledger) -> [Node; 2] {
     tokio::join!(start(), start()).into()
 }
 
-async fn every_transfer_is_applied_once(database: Database) {
+/// The banks reach `database` through `port`.
+async fn every_transfer_is_applied_once(mut database: Database, port: u16) {
     let transfers = idem_tests::size("IDEM_TRANSFERS", 300) as usize;
     database.run("CREATE TABLE accounts (id INT PRIMARY KEY, cents BIGINT); CREATE TABLE transfers (id INT, receipt BIGINT)").await;
     database.run("INSERT INTO accounts VALUES (0, 0), (1, 0), (2, 0), (3, 0), (4, 0), (5, 0), (6, 0), (7, 0)").await;
-    let (relay, ledger) = (Relay::to(database.port), Ledger::default());
-    let mut nodes = banks(
-        &database.url.replace(&format!(":{}/", database.port), &format!(":{}/", relay.port)),
-        &ledger,
-    )
-    .await;
+    let (relay, ledger) = (Relay::to(port), Ledger::default());
+    let mut nodes = banks(&database.url_at(relay.port), &ledger).await;
     let clients: Vec<Client> = nodes.iter().map(|node| (**node).clone()).collect();
 
     let (mut rng, commits_cut) = (SmallRng::seed_from_u64(1), Arc::new(AtomicUsize::new(0)));
@@ -45,9 +43,11 @@ async fn every_transfer_is_applied_once(database: Database) {
         if cut { [Cut::Before, Cut::After][rng.random_range(0..2)] } else { Cut::None }
     });
 
+    let restart_every = (transfers / 600).max(2);
     let done = Cell::new(0);
     let send = async |(id, (from, to, cents)): (usize, &(usize, usize, i64))| {
-        let path = format!("/transfer/{id}/{from}/{to}/{cents}");
+        let route = if id % 3 == 0 { "impatient" } else { "transfer" };
+        let path = format!("/{route}/{id}/{from}/{to}/{cents}");
         let call = || persist(|| clients[rand::random_range(0..2)].post(&path, &id.to_string()));
         let (a, b) = tokio::join!(call(), call());
         assert!(a.status == 200 && a.body == b.body, "{a:?} {b:?}");
@@ -58,6 +58,9 @@ async fn every_transfer_is_applied_once(database: Database) {
         for (kill, due) in (30..transfers).step_by(60).enumerate() {
             until("more transfers", async || done.get() >= due).await;
             nodes[kill % 2].restart().await;
+            if kill % restart_every == 1 {
+                database.restart().await;
+            }
         }
     };
     let (mut receipts, ()) = tokio::join!(
@@ -82,19 +85,32 @@ async fn every_transfer_is_applied_once(database: Database) {
     );
 }
 
+async fn directly(database: Database) {
+    let port = database.port;
+    every_transfer_is_applied_once(database, port).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn on_postgres() {
-    every_transfer_is_applied_once(Database::postgres().await).await;
+    directly(Database::postgres().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_postgres_behind_pgbouncer() {
+    let database = Database::postgres().await;
+    let settings = "ignore_startup_parameters = extra_float_digits\nserver_round_robin = 1";
+    let pooler = Pooler::start(&database, settings).await;
+    every_transfer_is_applied_once(database, pooler.port).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn on_mysql() {
-    every_transfer_is_applied_once(Database::mysql().await).await;
+    directly(Database::mysql().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn on_sqlite() {
-    every_transfer_is_applied_once(Database::sqlite().await).await;
+    directly(Database::sqlite().await).await;
 }
 
 #[tokio::test]
