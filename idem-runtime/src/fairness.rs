@@ -79,14 +79,15 @@ impl Usage {
     /// Takes one place, if `limit` leaves the caller one.
     pub(crate) fn admit(self: &Arc<Self>, caller: Caller, limit: usize) -> Option<Share> {
         let mut share = self.share(caller);
-        (limit > 0 && share.grow_to(1, limit)).then_some(share)
+        share.grow_to(1, limit).then_some(share)
     }
 }
 
 impl Share {
-    /// Returns whether `limit` allows the share to be `amount`. If not, drop it. A share that is
-    /// alone may pass the limit, or it could never be had.
+    /// Returns whether `limit` allows the share to be `amount`. If not, drop it. More than a caller
+    /// can have counts as all that it can have, or it could never be had.
     pub(crate) fn grow_to(&mut self, amount: usize, limit: usize) -> bool {
+        let amount = amount.min(limit / 9 * 8 + 1);
         let more = (amount as u64).saturating_sub(self.amount);
         if more == 0 {
             return true;
@@ -94,10 +95,9 @@ impl Share {
         let total = self.usage.total.fetch_add(more, Relaxed);
         let held = self.usage.by_caller.of(self.caller).fetch_add(more, Relaxed);
         observe::adjust(self.usage.gauge, more as f64);
-        let is_alone = total == self.amount;
         self.amount += more;
         let free = (limit as u64).saturating_sub(total);
-        is_alone || (more <= free && may_take(held, free))
+        more <= free && may_take(held, free)
     }
 }
 

@@ -106,6 +106,25 @@ async fn a_request_of_unknown_size_is_counted_as_it_arrives() {
 }
 
 #[tokio::test]
+async fn a_request_larger_than_the_limit_leaves_room_for_others() {
+    let idem = Idempotency::memory().limits(Limits::default().buffered(90_000));
+    let app = App::serve(&idem, pay(counted!())).await;
+    let send = |caller, size| {
+        app.post("/pay", caller).header("authorization", caller).body("a/b", vec![0; size])
+    };
+    app.world.hold(2);
+    let before = send("before", 2000).spawn();
+    app.world.started(1).await;
+    let large = send("large", 100_000).spawn();
+    app.world.started(2).await;
+    send("after", 2000).await.ran(200);
+    app.world.release();
+    for call in [before, large] {
+        call.await.unwrap().ran(200);
+    }
+}
+
+#[tokio::test]
 async fn results_that_arrive_together_cannot_pass_a_callers_share_and_expiry_gives_it_back() {
     let idem = Idempotency::connect("memory://?budget=1MB").await.unwrap();
     let import = |caller: u8, ttl| idem.operation("import").scope(&caller).ttl(ttl);
