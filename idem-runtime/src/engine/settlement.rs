@@ -18,13 +18,16 @@ pub(super) struct Settlement {
 impl Settlement {
     /// Returns whether it was written. If not, the key has passed to another owner.
     pub(super) async fn send(&mut self, engine: &Engine) -> Result<bool, StoreError> {
-        match self.send_as_it_is(engine).await {
-            Ok(is_written) => Ok(is_written),
-            Err(error) => {
-                self.write = without_result(self.write.clone(), error)?;
-                Box::pin(self.send_as_it_is(engine)).await
-            }
-        }
+        let error = match self.send_as_it_is(engine).await {
+            Ok(is_written) => return Ok(is_written),
+            Err(error) => error,
+        };
+        // If the store refuses this too, the result was not the cause, and is kept for the next try.
+        let write = without_result(self.write.clone(), error)?;
+        let shorter = Self { write, earlier: self.earlier.clone() };
+        let is_written = Box::pin(shorter.send_as_it_is(engine)).await?;
+        *self = shorter;
+        Ok(is_written)
     }
 
     async fn send_as_it_is(&self, engine: &Engine) -> Result<bool, StoreError> {
@@ -38,21 +41,20 @@ impl Settlement {
         Ok(found.is_none())
     }
 
-    /// Keeps trying for as long as the record would have lived, unless the store refuses it for good.
+    /// Keeps trying for as long as the record would have lived. Even a permanent failure ends when
+    /// someone mends its cause.
     pub(super) async fn persist(mut self, engine: &Engine) {
         let _unsaved = engine.gate.unsaved.admit(self.write.caller, usize::MAX);
         let (id, start) = (self.write.id, Instant::now());
         let mut pause = Duration::from_millis(10);
         while let Err(cause) = self.send(engine).await {
-            if cause.kind() != FailureKind::Transient {
-                return tracing::error!(%id, %cause, "the store refuses a key's outcome for good");
-            }
             if start.elapsed() >= self.write.keep {
                 return tracing::error!(%id, %cause, "a key's outcome expired unsaved");
             }
             tracing::debug!(%id, %cause, "a key's outcome is not saved yet");
             sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
+            let longest = if cause.kind() == FailureKind::Transient { 500 } else { 5000 };
+            pause = (pause * 2).min(Duration::from_millis(longest));
         }
     }
 
@@ -67,7 +69,7 @@ pub(super) fn without_result(write: Write, error: StoreError) -> Result<Write, S
         Some(Record::Result { request, payload: [_, ..] })
             if error.kind() == FailureKind::Permanent =>
         {
-            tracing::warn!(id = %write.id, cause = %error, "the store refuses a result, so it cannot be replayed");
+            tracing::warn!(id = %write.id, cause = %error, "the store refuses a result, so idem tries to record only that there was one");
             Ok(Write { value: request.result(&[]), ..write })
         }
         _ => Err(error),
