@@ -109,9 +109,21 @@ async fn a_body_that_swallows_a_deadlock_commits_nothing() {
     let database = database().await;
     database.run("CREATE TABLE accounts (id INT PRIMARY KEY, cents INT); INSERT INTO accounts VALUES (0, 0), (1, 0)").await;
     let (idem, both) = (Idempotency::connect(&database.url).await.unwrap(), Barrier::new(2));
-    let (a, b) = tokio::join!(cross(&idem, 0, &both), cross(&idem, 1, &both));
-    let codes = Vec::from_iter([a, b].into_iter().filter_map(|result| Some(result.err()?.code())));
-    assert_eq!((codes, database.count("booked").await), (vec!["transaction_failed"], 1));
+    let round = async |booked| {
+        let (a, b) = tokio::join!(cross(&idem, 0, &both), cross(&idem, 1, &both));
+        let codes =
+            Vec::from_iter([a, b].into_iter().filter_map(|result| Some(result.err()?.code())));
+        assert_eq!((codes, database.count("booked").await), (vec!["transaction_failed"], booked));
+    };
+    round(1).await;
+
+    // The same where each key has an expired row, which the deadlock brings back.
+    let alone = Barrier::new(1);
+    for first in 0..2 {
+        cross(&idem, first, &alone).await.unwrap();
+    }
+    database.run("UPDATE idem_records SET expires_at = 0").await;
+    round(3).await;
 }
 
 #[tokio::test]

@@ -1,12 +1,15 @@
 //! Postgres as it is really run: behind PgBouncer, with roles, and through failovers.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use idem_runtime::store::SqlStore;
-use idem_runtime::{Error, Idempotency, Outcome, idempotent_fn};
+use idem_runtime::{Error, Idempotency, Limits, Outcome, idempotent_fn};
 use idem_tests::relay::{Relay, contains};
 use idem_tests::sql::{Database, Pooler};
 use idem_tests::{relay::Cut, until};
 use sqlx::PgConnection;
+use tokio::sync::Barrier;
 
 use crate::settle;
 
@@ -62,6 +65,34 @@ async fn behind_pgbouncer_with_or_without_the_statement_cache() {
         assert_eq!(ran.iter().filter(|ran| **ran).count(), 50);
         assert_eq!(database.count("booked").await, 50 * (round as i64 + 1));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn behind_pgbouncer_a_body_reads_its_own_types_on_any_pool() {
+    #[idempotent_fn(key = key, transaction = tx, store = idem, fingerprint = none)]
+    async fn read(tx: &mut PgConnection, idem: &Idempotency, key: i32) -> anyhow::Result<()> {
+        let query = sqlx::query("INSERT INTO booked VALUES ($1) RETURNING CAST('paid' AS state)");
+        query.bind(key).fetch_one(&mut *tx).await?;
+        sqlx::query("SELECT 1 / ($1 % 5)").bind(key).execute(tx).await?;
+        Ok(())
+    }
+    let database = database().await;
+    database.run("CREATE TYPE state AS ENUM ('paid')").await;
+    let settings = "default_pool_size = 3\nserver_round_robin = 1\nignore_startup_parameters = extra_float_digits";
+    let pooler = Pooler::start(&database, settings).await;
+    let pool = sqlx::PgPool::connect(&pooler.url).await.unwrap();
+    let supplied = Idempotency::new(SqlStore::open(pool).await.unwrap());
+    let stores = [supplied, Idempotency::connect(&pooler.url).await.unwrap()];
+    let calls = join_all((0..100).map(|key| read(&stores[key as usize % 2], key))).await;
+    for (key, call) in calls.into_iter().enumerate() {
+        let failure = call.err().map(|error| error.to_string());
+        assert_eq!(
+            failure.as_ref().map(|text| text.contains("by zero")),
+            (key % 5 == 0).then_some(true),
+            "{failure:?}"
+        );
+    }
+    assert_eq!(database.count("booked").await, 80);
 }
 
 #[tokio::test]
@@ -135,6 +166,112 @@ async fn a_commit_that_the_body_spoiled_is_no_outage() {
 }
 
 #[tokio::test]
+async fn a_body_that_rolls_back_by_itself_and_then_fails_does_not_run_again() {
+    #[idempotent_fn(key = key, transaction = tx, store = idem, fingerprint = none)]
+    async fn fail(tx: &mut PgConnection, idem: &Idempotency, key: i32) -> Result<(), Error> {
+        sqlx::raw_sql("ROLLBACK").execute(&mut *tx).await.unwrap();
+        sqlx::query("INSERT INTO booked VALUES ($1)").bind(key).execute(tx).await.unwrap();
+        Err(Error::Locked)
+    }
+    let database = database().await;
+    let idem = Idempotency::connect(&database.url).await.unwrap();
+    for expected in ["locked", "outcome_unknown"] {
+        assert_eq!(fail(&idem, 1).await.unwrap_err().code(), expected);
+    }
+    assert_eq!(database.count("booked").await, 1);
+}
+
+#[tokio::test]
+async fn a_session_that_the_server_timed_out_is_not_the_bodys_fault() {
+    #[idempotent_fn(key = server.port, transaction = tx, store = idem, fingerprint = none)]
+    async fn idle(
+        tx: &mut PgConnection,
+        idem: &Idempotency,
+        server: &Database,
+    ) -> Result<(), Error> {
+        let limit = "SET LOCAL idle_in_transaction_session_timeout = 1";
+        sqlx::raw_sql(limit).execute(tx).await.unwrap();
+        let open = "pg_stat_activity WHERE state = 'idle in transaction'";
+        until("the timeout", async || server.count(open).await == 0).await;
+        Ok(())
+    }
+    let database = database().await;
+    let idem = Idempotency::connect(&database.url).await.unwrap();
+    assert_eq!(idle(&idem, &database).await.unwrap_err().code(), "store_unavailable");
+}
+
+#[tokio::test]
+async fn a_result_outlasts_a_right_that_is_missing_for_a_while() {
+    let database = database().await;
+    drop(Idempotency::connect(&database.url).await.unwrap());
+    database.run("CREATE ROLE shop LOGIN; GRANT ALL ON idem_records TO shop").await;
+    let relay = Relay::to(database.port);
+    let url = database.url_at(relay.port).replace("postgres@", "shop@");
+    let idem = Idempotency::connect(&url).await.unwrap();
+    let (refused, refusals) = std::sync::mpsc::channel();
+    relay.rewrite_answers(move |bytes| {
+        _ = contains(bytes, "42501").then(|| refused.send(()));
+        bytes.to_vec()
+    });
+    let body = async {
+        database.run("REVOKE UPDATE ON idem_records FROM shop").await;
+        7
+    };
+    assert_eq!(idem.operation("o").once("k", body).await.unwrap(), Outcome::Ran(7));
+    let mut count = 0;
+    until("several tries", async || {
+        count += refusals.try_iter().count();
+        count > 4
+    })
+    .await;
+    database.run("GRANT UPDATE ON idem_records TO shop").await;
+    settle(&idem).await;
+    assert_eq!(idem.operation("o").once("k", async { 8 }).await.unwrap(), Outcome::Replayed(7));
+}
+
+#[tokio::test]
+async fn a_lock_is_renewed_while_others_wait_for_locks_that_transactions_hold() {
+    #[idempotent_fn(key = name, lock = name, transaction = tx, store = idem, fingerprint = none)]
+    async fn hold(
+        tx: &mut PgConnection,
+        idem: &Idempotency,
+        name: u8,
+        gate: &Barrier,
+    ) -> Result<(), Error> {
+        sqlx::raw_sql("SELECT 1").execute(tx).await.unwrap();
+        gate.wait().await;
+        gate.wait().await;
+        Ok(())
+    }
+    let database = database().await;
+    let patient = Limits::default().store_timeout(Duration::from_secs(60));
+    let idem = Idempotency::connect(&database.url).await.unwrap().limits(patient);
+    let gate = Barrier::new(5);
+    let renewed = async {
+        gate.wait().await;
+        let waiters =
+            join_all((0..4).map(async |name: u8| idem.lock(&name).run(async |_| ()).await));
+        let watch = async {
+            let blocked = "pg_stat_activity WHERE wait_event_type = 'Lock'";
+            until("the waiters", async || database.count(blocked).await == 4).await;
+            let expiry = async || {
+                let latest =
+                    sqlx::query_scalar::<_, i64>("SELECT max(expires_at) FROM idem_records");
+                latest.fetch_one(&database.pool).await.unwrap()
+            };
+            let before = expiry().await;
+            until("a renewal", async || expiry().await > before).await;
+            gate.wait().await;
+        };
+        tokio::join!(waiters, watch).0
+    };
+    let other = idem.lock("other").lease(Duration::from_millis(600));
+    let holders = join_all((0..4).map(|name| hold(&idem, name, &gate)));
+    let (waiters, _) = tokio::join!(other.run(async |_| renewed.await), holders);
+    assert!(waiters.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
 async fn a_result_that_is_refused_for_good_fails_no_neighbour() {
     let database = database().await;
     let idem = Idempotency::connect(&database.url).await.unwrap();
@@ -169,11 +306,7 @@ async fn a_demoted_primary_is_left_at_once() {
 
     let plain = idem.operation("plain");
     assert_eq!(plain.once("k", async {}).await.unwrap_err().code(), "store_unavailable");
-    assert_eq!(
-        idem.drain(std::time::Duration::ZERO).await,
-        0,
-        "nothing was written, so nothing is retried"
-    );
+    assert_eq!(idem.drain(Duration::ZERO).await, 0, "nothing was written, so nothing is retried");
     relay.point_to(new.port);
     assert_eq!(plain.once("k", async {}).await.unwrap(), Outcome::Ran(()));
     book(&idem, 9, "SELECT 1").await.unwrap();

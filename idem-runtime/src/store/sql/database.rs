@@ -46,10 +46,11 @@ pub trait Driver: sqlx::Database {
     fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>>;
     /// Runs a script with no prepared statement, and gives the text columns of all its rows.
     fn texts(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<Vec<String>>>;
+    fn close_statements(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>>;
     fn bytes(row: &Self::Row, column: usize) -> Result<Vec<u8>>;
     fn int(row: &Self::Row, column: usize) -> Result<i64>;
 
-    /// `options`, with nothing that a transaction pooler refuses or confuses.
+    /// `options`, with nothing that a transaction pooler refuses.
     fn for_pooler(options: ConnectOptions<Self>) -> ConnectOptions<Self> {
         options
     }
@@ -121,6 +122,10 @@ macro_rules! driver {
                 })
             }
 
+            fn close_statements(connection: &mut Self::Connection) -> BoxFuture<'_, Result<()>> {
+                Box::pin(sqlx::Connection::clear_cached_statements(connection))
+            }
+
             fn bytes(row: &Self::Row, column: usize) -> Result<Vec<u8>> {
                 row.try_get(column)
             }
@@ -149,7 +154,7 @@ driver!(
     PgConnection,
     |_| <Self as sqlx::Database>::NAME,
     fn for_pooler(options: ConnectOptions<Self>) -> ConnectOptions<Self> {
-        options.extra_float_digits(None).statement_cache_capacity(0)
+        options.extra_float_digits(None)
     }
 );
 #[cfg(feature = "mysql")]

@@ -158,6 +158,13 @@ impl Statements {
         }
     }
 
+    /// `update` of one row that must hold the value named. A transaction that has ended may have left
+    /// an expired row in its claim's place.
+    pub(super) fn update_claimed(&self) -> String {
+        let (table, now) = (&self.table, self.dialect.now());
+        format!("UPDATE {table} SET value = ?, expires_at = {now} + ? WHERE id = ? AND value = ?")
+    }
+
     /// Takes ids. Gives the id, value and time left of each row, expired or not.
     pub(super) fn select(&self, rows: usize) -> String {
         let (table, now) = (&self.table, self.dialect.now());

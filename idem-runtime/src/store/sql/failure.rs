@@ -27,8 +27,8 @@ impl Failure {
             // A lock's timeout, a deadlock, `NOWAIT`, and a row that changed since the snapshot.
             Some(1205 | 1213 | 3572 | 1020) => Self::Conflict,
             Some(1290 | 1792 | 1836) => Self::ReadOnly,
-            // A user's quotas, a full table, and a statement's time limit.
-            Some(1203 | 1226 | 1114 | 3024 | 1969) => Self::Rejected,
+            // Quotas, a full table, and a statement's time limit.
+            Some(1203 | 1226 | 1461 | 1114 | 3024 | 1969) => Self::Rejected,
             // A check constraint.
             Some(3819) => Self::Permanent,
             _ if code.len() == 5 => Self::of_sqlstate(&code),
@@ -40,6 +40,8 @@ impl Failure {
         match (state, state.get(..2).unwrap_or_default()) {
             // The completion is unknown, or the connection has another's prepared statements.
             ("40003" | "42P05", _) => Self::Lost,
+            // The server ended the session for its age.
+            ("25P03" | "25P04", _) => Self::Lost,
             ("55P03", _) | (_, "40") => Self::Conflict,
             ("25006", _) => Self::ReadOnly,
             ("57014", _) | (_, "53" | "55") => Self::Rejected,

@@ -137,7 +137,7 @@ impl<DB: Database> Store for SqlStore<DB> {
             return Ok(Some(entry.value));
         }
         let found = if write.may_block {
-            Box::pin(self.table.answer_alone(Call::Write(write))).await?
+            Box::pin(self.table.answer_alone(write)).await?
         } else {
             self.call(Call::Write(write)).await?
         };

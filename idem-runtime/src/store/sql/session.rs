@@ -53,8 +53,10 @@ impl<DB: Driver> Session<'_, DB> {
         if self.route != Route::Pooled {
             return DB::fetch(self.connection, statement).await;
         }
-        DB::script(self.connection, POOLED_BEGIN.to_owned()).await?;
-        let rows = DB::fetch(self.connection, statement).await;
+        let rows = match DB::script(self.connection, POOLED_BEGIN.to_owned()).await {
+            Ok(()) => DB::fetch(self.connection, statement).await,
+            Err(error) => Err(error),
+        };
         let end = if rows.is_ok() { "COMMIT" } else { "ROLLBACK" };
         DB::script(self.connection, end.to_owned()).await.and(rows)
     }

@@ -16,7 +16,7 @@ use super::rows::{self, Answer, Call, Pending};
 use super::session::{Applied, Session};
 use super::{LANES, MAX_ROWS};
 use crate::Id;
-use crate::store::{Entry, Finding, StoreError};
+use crate::store::{Entry, Finding, StoreError, Write};
 
 /// How long a statement or a batch may take before its connection is closed.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -107,9 +107,12 @@ impl<DB: Driver> Table<DB> {
     }
 
     /// Answers a lock's write, in a statement that it shares with no other.
-    pub(super) async fn answer_alone(&self, call: Call) -> Answer {
-        let _place = self.lock_writes.acquire().await;
-        self.answer(vec![call]).await.pop().unwrap_or(Ok(None))
+    pub(super) async fn answer_alone(&self, write: Write) -> Answer {
+        // No transaction holds the row of a lock that is being renewed, so that waits behind no other.
+        let is_renewal = write.over.as_ref() == Some(&write.value);
+        let _place =
+            if is_renewal { &self.lone_statements } else { &self.lock_writes }.acquire().await;
+        self.answer(vec![Call::Write(write)]).await.pop().unwrap_or(Ok(None))
     }
 
     /// Runs a `select` of one row, expired or not, outside any batch.

@@ -26,6 +26,7 @@ use crate::store::{Entry, FailureKind, StoreError, Write};
 
 /// How long a call waits for a body's connection before it asks whether it needs one.
 const PATIENCE: Duration = Duration::from_millis(20);
+const NO_ACTIVE_TRANSACTION: &str = "25P01";
 
 impl<DB: Driver> Transactions for SqlStore<DB> {
     fn connection(&self) -> TypeId {
@@ -77,25 +78,8 @@ async fn begin<DB: Driver>(table: &Arc<Table<DB>>, claim: &Write) -> Result<Bega
             }
             replaces = has_row;
         }
-        let mut claimed = pin!(try_claim(table, claim, replaces));
-        let open = match timeout(PATIENCE, &mut claimed).await {
-            Ok(open) => open,
-            // A replay must not wait for the bodies that have every connection.
-            Err(_) => {
-                let taken = async {
-                    match look(table, table.sql.select(1), claim).await {
-                        Ok(Row::Taken(held @ Began::Held(_))) => held,
-                        _ => std::future::pending().await,
-                    }
-                };
-                match select(claimed, pin!(taken)).await {
-                    Either::Left((open, _)) => open,
-                    Either::Right((held, _)) => return Ok(held),
-                }
-            }
-        };
-        if let Some(open) = open? {
-            return Ok(Began::Claimed(Box::new(open)));
+        if let Some(began) = try_claim(table, claim, replaces).await? {
+            return Ok(began);
         }
     }
     Ok(Began::Busy)
@@ -106,15 +90,15 @@ async fn try_claim<DB: Driver>(
     table: &Arc<Table<DB>>,
     claim: &Write,
     replaces: bool,
-) -> Result<Option<Open<DB>>, StoreError> {
-    let pool = &table.connections.bodies;
+) -> Result<Option<Began>, StoreError> {
     loop {
-        let turn = table.turn().await;
-        let was_idle = pool.num_idle() > 0;
-        let connection = pool.acquire().await.map_err(StoreError::refused)?;
-        let mut open = Open::new(table, connection, turn);
+        let was_idle = table.connections.bodies.num_idle() > 0;
+        let mut open = match acquire_unless_held(table, claim).await? {
+            Ok(open) => open,
+            Err(held) => return Ok(Some(held)),
+        };
         match open.claim(claim, replaces).await {
-            Ok(true) => return Ok(Some(open)),
+            Ok(true) => return Ok(Some(Began::Claimed(Box::new(open)))),
             Ok(false) => {}
             Err(error) => match Failure::of(&error) {
                 Failure::Conflict => {}
@@ -125,6 +109,31 @@ async fn try_claim<DB: Driver>(
         }
         open.end(false).await.map_err(StoreError::refused)?;
         return Ok(None);
+    }
+}
+
+/// Takes one of the bodies' connections, or gives what the row holds: a replay must not wait for the
+/// bodies that have them all.
+async fn acquire_unless_held<DB: Driver>(
+    table: &Arc<Table<DB>>,
+    claim: &Write,
+) -> Result<Result<Open<DB>, Began>, StoreError> {
+    let mut acquired = pin!(async {
+        let turn = table.turn().await;
+        let connection = table.connections.bodies.acquire().await.map_err(StoreError::refused)?;
+        Ok(Ok(Open::new(table, connection, turn)))
+    });
+    if let Ok(open) = timeout(PATIENCE, &mut acquired).await {
+        return open;
+    }
+    match select(acquired, pin!(look(table, table.sql.select(1), claim))).await {
+        Either::Left((open, look)) => {
+            // Dropping a statement closes its connection.
+            _ = timeout(PATIENCE, look).await;
+            open
+        }
+        Either::Right((Ok(Row::Taken(held @ Began::Held(_))), _)) => Ok(Err(held)),
+        Either::Right((_, acquired)) => acquired.await,
     }
 }
 
@@ -204,7 +213,8 @@ impl<DB: Driver> Open<DB> {
         if let Some((store, _)) = &roles {
             store.assume(&mut session).await?;
         }
-        let applied = session.apply(table.sql.update(1), true, &[write]).await?;
+        let sql = if write.claim { table.sql.update(1) } else { table.sql.update_claimed() };
+        let applied = session.apply(sql, true, &[write]).await?;
         // Deferred triggers run at the commit, with the rights of that moment.
         if let Some((_, body)) = &roles {
             body.assume(&mut session).await?;
@@ -213,11 +223,26 @@ impl<DB: Driver> Open<DB> {
         Ok(applied.is(write.id))
     }
 
+    /// Whether the server says that no transaction is open.
+    async fn has_ended(&mut self) -> bool {
+        let Ok(Session { connection, sql, .. }) = self.session() else { return false };
+        if sql.dialect == Dialect::Sqlite {
+            return DB::script(connection, "BEGIN".to_owned()).await.is_ok();
+        }
+        let error = DB::script(connection, "SAVEPOINT idem".to_owned()).await.err();
+        let code = error.as_ref().and_then(|error| error.as_database_error()?.code());
+        code.is_some_and(|code| code == NO_ACTIVE_TRANSACTION)
+    }
+
     /// Commits or rolls back, and gives the connection back if it is as the transaction found it.
     async fn end(&mut self, commits: bool) -> Result<()> {
         self.is_open.store(false, SeqCst);
         let (table, has_changed_role) = (Arc::clone(&self.table), self.has_changed_role);
         let mut session = self.session()?;
+        // The body's prepared statements would stay in the pooler's session, in the next client's way.
+        if session.route == Route::PooledInTransaction {
+            DB::close_statements(session.connection).await?;
+        }
         if commits {
             DB::TransactionManager::commit(session.connection).await?;
         } else {
@@ -319,16 +344,11 @@ impl<DB: Driver> Transaction for Open<DB> {
             if self.connection.is_none() {
                 return Ok(RolledBack::Wholly);
             }
-            let mut had_ended = self.has_lost_claim;
-            if !self.is_guarded && self.table.sql.dialect == Dialect::Sqlite {
-                // This fails while a transaction is open.
-                let connection = self.session().map_err(StoreError::refused)?.connection;
-                had_ended |= DB::script(connection, "BEGIN".to_owned()).await.is_ok();
-            }
+            let is_partial = !self.is_guarded && (self.has_lost_claim || self.has_ended().await);
             // If it fails, the connection is closed, and the database rolls back by itself.
             _ = self.end(false).await;
             self.discard();
-            Ok(if had_ended && !self.is_guarded { RolledBack::Partly } else { RolledBack::Wholly })
+            Ok(if is_partial { RolledBack::Partly } else { RolledBack::Wholly })
         })
     }
 }
