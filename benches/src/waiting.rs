@@ -27,11 +27,11 @@ pub async fn all(report: &mut Report) {
     for (store, url) in [("moka", "memory://"), ("Redis", &server.url())] {
         let router = router(url, 50).await;
         for who in Who::rounds(&[Who::Idem], 9) {
-            let storm = Load { keys: 1, ..Load::payments(10_000, 10_000) }.with_new_keys();
+            let storm = Load { keys: 1, ..Load::payments(8_000, 8_000) }.with_new_keys();
             let took = 1e4 / storm.drive(&router).await.rate;
             assert_eq!(take_runs(), 1);
             report.add(
-                format!("{store}, 10,000 duplicates of a 50 ms body: time to answer all"),
+                format!("{store}, 8,000 duplicates of a 50 ms body: time to answer all"),
                 Unit::Micros,
                 who,
                 took * 1e6,
