@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 use tracing::Span;
 
-use crate::engine::{Begun, Call, Claim, Format, Format1, Front, Policy, Request, Vigil};
+use crate::engine::{Begun, Call, Claim, Format, Format1, Front, LeaseKeeper, Policy, Request};
 use crate::fairness::Caller;
 use crate::identity::{ANY, Digest, Hasher, Json, Scope, Value};
 use crate::json::Equality;
@@ -274,8 +274,8 @@ impl Grant<'_> {
     }
 
     /// Marks the body as started. It has a time limit if it has a claim.
-    pub(crate) fn vigil(&mut self) -> Vigil<'_> {
-        Vigil::new(self.claim.as_mut_slice())
+    pub(crate) fn keep_lease(&mut self) -> LeaseKeeper<'_> {
+        LeaseKeeper::new(self.claim.as_mut_slice())
     }
 
     /// Ends the claim as the body's ending demands.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::engine::{Policy, Vigil};
+use crate::engine::{LeaseKeeper, Policy};
 use crate::fairness::Caller;
 use crate::front::Evaluated;
 use crate::identity::{Scope, Value};
@@ -93,7 +93,7 @@ impl Lock {
         let mut lock = self.idem.0.engine.lock(id, Caller::of([id]), self.policy).await?;
         let fence = lock.attempt();
         let body = async { body(fence).await };
-        let output = Vigil::new(slice::from_mut(&mut lock)).over(pin!(body)).await;
+        let output = LeaseKeeper::new(slice::from_mut(&mut lock)).over(pin!(body)).await;
         lock.free().await;
         output.ok_or(Error::OutcomeUnknown(id))
     }

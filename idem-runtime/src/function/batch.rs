@@ -15,7 +15,7 @@ use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::{Arguments, Operation, Outcome, Results, ending, replay};
-use crate::engine::{Begun, Call, Claim, Policy, Vigil};
+use crate::engine::{Begun, Call, Claim, LeaseKeeper, Policy};
 use crate::front::{Ending, Input};
 use crate::identity::Value;
 use crate::{Error, observe};
@@ -128,7 +128,7 @@ impl Operation {
         if claims.is_empty() {
             return Vec::new();
         }
-        let results = Vigil::new(&mut claims).over(pin!(bulk)).await;
+        let results = LeaseKeeper::new(&mut claims).over(pin!(bulk)).await;
         // With too few results or too many, there is no telling which is whose.
         let mut results =
             results.filter(|results| results.len() == claims.len()).into_iter().flatten();

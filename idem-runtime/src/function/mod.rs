@@ -74,7 +74,7 @@ pub(crate) async fn run<T, E, Body: Future<Output = Option<Result<T, E>>>>(
             let ran = {
                 let mut body = pin!(body(&grant));
                 let body = poll_fn(|cx| observe::within(&span, || body.as_mut().poll(cx)));
-                grant.vigil().over(body).await
+                grant.keep_lease().over(body).await
             };
             let ending = match ran {
                 Some(Some(result)) => ending(result, &results, idem),

@@ -15,7 +15,7 @@ use http_body::{Body as _, Frame};
 use tokio::sync::mpsc;
 
 use super::recording::{self, Recorder, Recording};
-use crate::engine::{Buffer, Claim, Vigil};
+use crate::engine::{Buffer, Claim, LeaseKeeper};
 use crate::front::Payload;
 use crate::{Error, ambient};
 
@@ -68,8 +68,8 @@ async fn relay(
     recorder: Recorder,
     unrecorded: Bytes,
 ) {
-    let vigil = Vigil::new(std::slice::from_mut(&mut claim));
-    let is_whole = vigil.over(poll_fn(|cx| reader.poll(cx))).await == Some(true);
+    let lease_keeper = LeaseKeeper::new(std::slice::from_mut(&mut claim));
+    let is_whole = lease_keeper.over(poll_fn(|cx| reader.poll(cx))).await == Some(true);
     let Reader { body, client, data, held, .. } = reader;
     let result = if is_whole {
         let trailers = held.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref());

@@ -18,7 +18,7 @@ use super::no_effect::Marker;
 use super::recording::Recording;
 use super::unit::Accept;
 use super::{Problem, caller, encoding, format1, handover, problem, recording, stream};
-use crate::engine::{Buffer, Vigil};
+use crate::engine::{Buffer, LeaseKeeper};
 use crate::front::{Admission, Ending, Grant, Input, Options};
 use crate::{Error, Idempotency, ambient, observe};
 
@@ -122,7 +122,7 @@ impl<'a> Visit<'a> {
         let has_claim = grant.claim.is_some();
         // Without a key, a 202 could never be followed by the result.
         let accept = self.accept.as_ref().filter(|_| grant.has_key).map(Accept::alarm);
-        Watch { vigil: grant.vigil(), span: &self.span, has_claim, accept }
+        Watch { lease_keeper: grant.keep_lease(), span: &self.span, has_claim, accept }
     }
 
     /// Decides whether `response` is a failure that frees the key. In a transaction, just an `Err` is.
@@ -219,7 +219,7 @@ impl<'a> Visit<'a> {
 /// Polls the application's code in the request's span, and makes an interruption of a panic or of
 /// passing the time limit.
 pub(super) struct Watch<'w> {
-    vigil: Vigil<'w>,
+    lease_keeper: LeaseKeeper<'w>,
     span: &'w Span,
     has_claim: bool,
     accept: Option<BoxFuture<'w, ()>>,
@@ -240,7 +240,7 @@ impl Watch<'_> {
                 Err(panic) => resume_unwind(panic),
             }
         };
-        let poll = self.vigil.poll(cx, caught);
+        let poll = self.lease_keeper.poll(cx, caught);
         if poll.is_pending() {
             self.accept.take_if(|alarm| alarm.as_mut().poll(cx).is_ready());
         }

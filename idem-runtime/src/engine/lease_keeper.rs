@@ -1,4 +1,4 @@
-//! Keeping claims alive while their body runs, and stopping it at its time limit.
+//! Renews the leases of a running body, and stops the body at its time limit.
 
 use std::task::{Context, Poll};
 
@@ -8,16 +8,17 @@ use tokio::task::unconstrained;
 
 use super::Claim;
 
-/// Watches over one body. Its renewals are a trait object, so that they are compiled once for all
-/// bodies.
-pub(crate) struct Vigil<'c> {
+/// Polls one body together with [`Claim::renew`] for each of its claims and locks.
+///
+/// The renewals are a trait object, so that they are compiled once for all bodies.
+pub(crate) struct LeaseKeeper<'c> {
     claims: &'c [Box<Claim<'c>>],
-    /// A body that finishes at once never pays for these.
+    /// Made when the body first has to wait, so a body that finishes at once sets no timer.
     renewals: Option<BoxFuture<'c, ()>>,
 }
 
-impl<'c> Vigil<'c> {
-    /// From here on, the body counts as started under each of `claims`. With none, it has no limit.
+impl<'c> LeaseKeeper<'c> {
+    /// Marks the body as started under each of `claims`. With no claim, it has no time limit.
     pub(crate) fn new(claims: &'c mut [Box<Claim<'_>>]) -> Self {
         claims.iter_mut().for_each(|claim| claim.start());
         Self { claims, renewals: None }
@@ -48,7 +49,8 @@ impl<'c> Vigil<'c> {
         std::future::poll_fn(move |cx| self.poll(cx, |cx| body.poll_unpin(cx)))
     }
 
-    /// Sends the renewals that are due. A body that spends its task's budget cannot starve them.
+    /// Sends the renewals that are due, and returns whether the time limit has passed. They are
+    /// `unconstrained`, so they go out even if the body has spent its task's cooperative budget.
     fn is_overdue(&mut self, cx: &mut Context<'_>) -> bool {
         let renewals = self.renewals.get_or_insert_with(|| match self.claims {
             [] => Box::pin(std::future::pending()),
