@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::line::Line;
+use super::lock_queue::LockQueues;
 use crate::fairness::Usage;
 use crate::{Error, Id};
 
@@ -48,7 +48,7 @@ pub(super) struct Gate {
     pub(super) waiting: Arc<Usage>,
     pub(super) unsaved: Arc<Usage>,
     pub(super) buffered: Arc<Usage>,
-    pub(super) line: Line,
+    pub(super) lock_queues: LockQueues,
 }
 
 impl Gate {
@@ -59,7 +59,7 @@ impl Gate {
             waiting: Usage::new("idem_waiting"),
             unsaved: Usage::new("idem_unsaved"),
             buffered: Usage::new("idem_buffered_bytes"),
-            line: Line::default(),
+            lock_queues: LockQueues::default(),
         }
     }
 

@@ -35,14 +35,14 @@ impl Engine {
         caller: Caller,
         policy: Policy,
     ) -> Result<Box<Claim<'_>>, Error> {
-        let mut place = self.gate.line.join(id);
+        let mut place = self.gate.lock_queues.join(id);
         let mut wait = policy.wait;
-        // Taking turns here spares the holder from waking every waiter each time.
-        if !place.try_turn() {
+        // With a queue, a release wakes one waiter rather than all of them.
+        if !place.try_reach_front() {
             let deadline = Instant::now() + wait;
             let _waiting =
                 self.gate.waiting.admit(caller, self.limits.waiting).ok_or(Error::Locked)?;
-            timeout_at(deadline, place.turn()).await.map_err(|_| Error::Locked)?;
+            timeout_at(deadline, place.reach_front()).await.map_err(|_| Error::Locked)?;
             wait = deadline.saturating_duration_since(Instant::now());
         }
         let policy = Policy { ttl: MEMORY, wait, on_crash: OnCrash::TakeOver, ..policy };

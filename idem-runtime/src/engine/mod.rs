@@ -15,8 +15,8 @@ mod cache;
 mod claim;
 mod gate;
 mod lease_keeper;
-mod line;
 mod lock;
+mod lock_queue;
 mod record;
 mod settlement;
 
