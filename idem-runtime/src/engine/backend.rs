@@ -6,8 +6,8 @@ use bytes::Bytes;
 use futures_util::TryFutureExt;
 use futures_util::future::poll_immediate;
 
-use super::gate::Sighting;
 use super::settlement::without_result;
+use super::single_flight::Observed;
 use super::{Engine, Lent};
 use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
 use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
@@ -71,7 +71,7 @@ impl Engine {
         &self,
         connection: TypeId,
         claim: Write,
-    ) -> Result<Result<Box<dyn Transaction>, Sighting>, Error> {
+    ) -> Result<Result<Box<dyn Transaction>, Observed>, Error> {
         let store = self.store.transactions().filter(|store| store.connection() == connection).ok_or_else(|| {
             Error::misconfigured(
                 "`transaction` needs a SQL store on the kind of database that its parameter names; \
@@ -80,8 +80,8 @@ impl Engine {
         })?;
         Ok(match self.limited("begin", store.begin(claim)).await? {
             Began::Claimed(transaction) => Ok(transaction),
-            Began::Held(record) => Err(Sighting::of(record)),
-            Began::Busy => Err(Sighting::Uncommitted),
+            Began::Held(record) => Err(Observed::of(record)),
+            Began::Busy => Err(Observed::Uncommitted),
         })
     }
 

@@ -2,7 +2,7 @@
 //!
 //! At every moment a claim knows what the store must be told if it were dropped just then. So a
 //! lost reply, a cancellation, a panic and a failed save all end the same way: a background task
-//! keeps the key's seat, and writes until the store has it. A claim in a transaction owes nothing,
+//! stays the key's leader, and writes until the store has it. A claim in a transaction owes nothing,
 //! since dropping it rolls it back.
 
 use std::any::TypeId;
@@ -15,9 +15,9 @@ use bytes::Bytes;
 use futures_util::future::join;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::gate::{Seat, Sighting};
 use super::record::{Binding, Owner, Record, Request, Seed};
 use super::settlement::Settlement;
+use super::single_flight::{Leader, Observed};
 use super::{Call, Engine, Front, Policy, lock};
 use crate::fairness::{Caller, Share};
 use crate::store::transaction::{RolledBack, Transaction};
@@ -55,7 +55,7 @@ enum Debt {
 pub(crate) struct Claim<'e> {
     /// Owned by a claim that outlives its call.
     pub(crate) engine: Cow<'e, Engine>,
-    seat: Seat,
+    leader: Leader,
     running: Option<Share>,
     front: Front,
     caller: Caller,
@@ -74,11 +74,11 @@ pub(crate) struct Claim<'e> {
 }
 
 impl<'e> Claim<'e> {
-    pub(super) fn new(engine: &'e Engine, seat: Seat, call: &Call<'_>) -> Box<Self> {
+    pub(super) fn new(engine: &'e Engine, leader: Leader, call: &Call<'_>) -> Box<Self> {
         Box::new(Self {
             engine: Cow::Borrowed(engine),
-            seat,
-            running: engine.gate.running.admit(call.caller, engine.limits.running),
+            leader,
+            running: engine.local.running.admit(call.caller, engine.limits.running),
             front: call.front,
             caller: call.caller,
             policy: call.policy,
@@ -99,10 +99,10 @@ impl<'e> Claim<'e> {
         &mut self,
         vacancy: Vacancy,
         call: &Call<'_>,
-    ) -> Result<Option<Sighting>, Error> {
+    ) -> Result<Option<Observed>, Error> {
         if self.running.is_none() {
             return match Box::pin(self.engine.read(self.id())).await? {
-                Some(entry) if vacancy.over.is_none() => Ok(Some(Sighting::of(entry.value))),
+                Some(entry) if vacancy.over.is_none() => Ok(Some(Observed::of(entry.value))),
                 _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")
                     .into()),
             };
@@ -149,10 +149,10 @@ impl<'e> Claim<'e> {
             if found.as_ref().map_or_else(|error| !error.is_uncertain(), Option::is_some) {
                 self.debt = Debt::Nothing;
             }
-            found?.map(Sighting::of)
+            found?.map(Observed::of)
         };
         if found.is_none() {
-            self.seat.publish(Sighting::of(self.record.clone()));
+            self.leader.publish(Ok(Observed::of(self.record.clone())));
         }
         Ok(found)
     }
@@ -161,7 +161,7 @@ impl<'e> Claim<'e> {
     /// Returns what is in the way, if anything.
     ///
     /// A plain write would wait for any open transaction that has the row, so this is one too.
-    async fn commit_binding(&mut self, connection: TypeId) -> Result<Option<Sighting>, Error> {
+    async fn commit_binding(&mut self, connection: TypeId) -> Result<Option<Observed>, Error> {
         let (bound, keep) = self.freed(self.vacancy.attempts, self.seed);
         let write = self.write_over_vacancy(bound.clone(), keep);
         match self.engine.begin_transaction(connection, write).await? {
@@ -174,14 +174,14 @@ impl<'e> Claim<'e> {
     }
 
     /// Gives up on a key that holds another record.
-    pub(super) fn concede(&mut self) -> Seat {
-        self.seat.hand_on()
+    pub(super) fn concede(&mut self) -> Leader {
+        self.leader.take()
     }
 
     /// Gives up because of `error`, which the duplicates share if nothing is left to undo.
     pub(super) fn fail(&mut self, error: Error) -> Error {
         if let Debt::Nothing = self.debt {
-            self.seat.leave(|| Some(Err(error.clone())));
+            self.leader.resign(|| Some(Err(error.clone())));
         }
         error
     }
@@ -240,7 +240,7 @@ impl<'e> Claim<'e> {
     pub(crate) fn into_owned(mut self: Box<Self>) -> Box<Claim<'static>> {
         Box::new(Claim {
             engine: Cow::Owned(Engine::clone(&self.engine)),
-            seat: self.seat.hand_on(),
+            leader: self.leader.take(),
             running: self.running.take(),
             front: self.front,
             caller: self.caller,
@@ -264,7 +264,7 @@ impl<'e> Claim<'e> {
             return Ok(());
         };
         Box::pin(self.commit(&transaction, result.clone(), self.policy.ttl)).await?;
-        self.seat.leave(|| Some(Ok(Sighting::of(result))));
+        self.leader.resign(|| Some(Ok(Observed::of(result))));
         Ok(())
     }
 
@@ -318,7 +318,7 @@ impl<'e> Claim<'e> {
     pub(crate) async fn still_unknown(&mut self) -> Error {
         let error = Error::OutcomeUnknown(self.id());
         // The duplicates that waited share this answer, rather than each ask again.
-        self.seat.announce(Err(error.clone()));
+        self.leader.publish(Err(error.clone()));
         self.withdraw().await;
         error
     }
@@ -328,7 +328,7 @@ impl<'e> Claim<'e> {
         self.debt = debt;
         if let Some(transaction) = &self.transaction {
             if Box::pin(self.engine.roll_back(transaction)).await == RolledBack::Wholly {
-                return self.seat.leave(|| None);
+                return self.leader.resign(|| None);
             }
             // Some of the body's writes may stand, so it must not run again.
             self.transaction = None;
@@ -346,7 +346,7 @@ impl<'e> Claim<'e> {
         {
             let tells = written && !matches!(self.debt, Debt::Withdrawal);
             self.debt = Debt::Nothing;
-            self.seat.leave(|| tells.then(|| Ok(settlement.sighting())));
+            self.leader.resign(|| tells.then(|| Ok(settlement.observed())));
         }
     }
 
@@ -390,7 +390,7 @@ impl<'e> Claim<'e> {
     }
 
     pub(crate) fn id(&self) -> Id {
-        self.seat.id
+        self.leader.id
     }
 
     pub(crate) fn request(&self) -> Request {
@@ -424,9 +424,9 @@ impl Drop for Claim<'_> {
         if let Some(settlement) = self.settlement()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            self.seat.publish(settlement.sighting());
+            self.leader.publish(Ok(settlement.observed()));
             let (engine, held) =
-                (Engine::clone(&self.engine), (self.seat.hand_on(), self.running.take()));
+                (Engine::clone(&self.engine), (self.leader.take(), self.running.take()));
             runtime.spawn(async move {
                 settlement.persist(&engine).await;
                 drop(held);

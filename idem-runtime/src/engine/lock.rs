@@ -35,13 +35,13 @@ impl Engine {
         caller: Caller,
         policy: Policy,
     ) -> Result<Box<Claim<'_>>, Error> {
-        let mut place = self.gate.lock_queues.join(id);
+        let mut place = self.local.lock_queues.join(id);
         let mut wait = policy.wait;
         // With a queue, a release wakes one waiter rather than all of them.
         if !place.try_reach_front() {
             let deadline = Instant::now() + wait;
             let _waiting =
-                self.gate.waiting.admit(caller, self.limits.waiting).ok_or(Error::Locked)?;
+                self.local.waiting.admit(caller, self.limits.waiting).ok_or(Error::Locked)?;
             timeout_at(deadline, place.reach_front()).await.map_err(|_| Error::Locked)?;
             wait = deadline.saturating_duration_since(Instant::now());
         }

@@ -13,28 +13,28 @@
 mod backend;
 mod cache;
 mod claim;
-mod gate;
 mod lease_keeper;
 mod lock;
 mod lock_queue;
 mod record;
 mod settlement;
+mod single_flight;
 
 use std::any::TypeId;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, Lent};
-use self::gate::{Gate, News, Seat, Sighting};
 pub(crate) use self::lease_keeper::LeaseKeeper;
+use self::lock_queue::LockQueues;
 pub(crate) use self::record::{Format, Front, Record, Request, Seed};
-use crate::fairness::{Caller, Share};
+use self::single_flight::{Follower, Leader, Observed, SingleFlight};
+use crate::fairness::{Caller, Share, Usage};
 use crate::limits::{CENTURY, positive};
 use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Limits};
@@ -134,8 +134,8 @@ enum Verdict {
 }
 
 impl Call<'_> {
-    fn judge(&self, seen: &Sighting) -> Result<Verdict, Error> {
-        let Sighting::Record(record, left) = seen else { return Ok(Verdict::Wait) };
+    fn judge(&self, seen: &Observed) -> Result<Verdict, Error> {
+        let Observed::Record(record, left) = seen else { return Ok(Verdict::Wait) };
         let take = |attempts, crashed: bool, seed| {
             let lifetime = (self.is_token && !crashed).then_some(*left);
             Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime, seed })
@@ -185,43 +185,62 @@ impl Call<'_> {
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) store: Arc<dyn backend::Backend>,
-    gate: Arc<Gate>,
+    local: Arc<Local>,
     pub(crate) cache: Cache,
     pub(crate) limits: Limits,
 }
 
+/// What the calls of one engine share in this process.
+struct Local {
+    single_flight: SingleFlight,
+    lock_queues: LockQueues,
+    running: Arc<Usage>,
+    waiting: Arc<Usage>,
+    unsaved: Arc<Usage>,
+    buffered: Arc<Usage>,
+}
+
 impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
-        let (store, gate) = (Arc::new(store), Arc::new(Gate::new()));
-        Self { store, gate, cache: Cache::default(), limits: Limits::default() }
+        let local = Arc::new(Local {
+            single_flight: SingleFlight::new(),
+            lock_queues: LockQueues::default(),
+            running: Usage::new("idem_running"),
+            waiting: Usage::new("idem_waiting"),
+            unsaved: Usage::new("idem_unsaved"),
+            buffered: Usage::new("idem_buffered_bytes"),
+        });
+        Self { store: Arc::new(store), local, cache: Cache::default(), limits: Limits::default() }
     }
 
     /// Claims the call's key, or waits for the result of the call that did.
     pub(crate) async fn begin(&self, call: &Call<'_>) -> Result<Begun<'_>, Error> {
-        // Only a result is judged here: a claim may be on its way out, which just its seat knows.
+        // Only a result is used here. A claim may be about to be replaced, which only its leader knows.
         if let Some(record) = self.store.peek(call.id).or_else(|| self.cache.get(call.id))
             && let Some(Record::Result { .. }) = Record::decode(&record)
-            && let Verdict::Replay(payload) = call.judge(&Sighting::of(record))?
+            && let Verdict::Replay(payload) = call.judge(&Observed::of(record))?
         {
             return Ok(Begun::Replay(payload));
         }
         let mut waiting = None;
         loop {
-            let news = match self.gate.enter(call.id) {
-                Err(news) => news,
-                Ok(seat) => {
-                    let mut claim = Claim::new(self, seat, call);
+            let follower = match self.local.single_flight.lead_or_follow(call.id) {
+                Err(follower) => follower,
+                Ok(leader) => {
+                    let mut claim = Claim::new(self, leader, call);
                     let seen = match self.contend(&mut claim, call).await {
                         Ok(None) => return Ok(Begun::Run(claim)),
                         Ok(Some(seen)) => seen,
                         Err(error) => return Err(claim.fail(error)),
                     };
-                    let mut seat = claim.concede();
+                    let mut leader = claim.concede();
                     drop(claim);
                     match call.judge(&seen) {
-                        Ok(Verdict::Wait) if !call.policy.wait.is_zero() => self.watch(seat, seen),
+                        Ok(Verdict::Wait) if !call.policy.wait.is_zero() => {
+                            self.poll_in_background(leader, seen)
+                        }
                         verdict => {
-                            seat.leave(|| Some(Ok(seen)));
+                            leader.resign(|| Some(Ok(seen)));
                             return match verdict? {
                                 Verdict::Replay(payload) => Ok(Begun::Replay(payload)),
                                 _ => Err(Error::InProgress(call.id)),
@@ -230,7 +249,7 @@ impl Engine {
                     }
                 }
             };
-            if let Some(payload) = Box::pin(self.listen(news, call, &mut waiting)).await? {
+            if let Some(payload) = Box::pin(self.follow(follower, call, &mut waiting)).await? {
                 return Ok(Begun::Replay(payload));
             }
         }
@@ -241,7 +260,7 @@ impl Engine {
         &self,
         claim: &mut Claim<'_>,
         call: &Call<'_>,
-    ) -> Result<Option<Sighting>, Error> {
+    ) -> Result<Option<Observed>, Error> {
         let is_token = call.is_token;
         let mut seen = if is_token { Box::pin(self.look(call.id)).await? } else { None };
         // Each further round means that another process changed the record under us.
@@ -255,8 +274,8 @@ impl Engine {
             seen = claim.stake(vacancy, call).await?;
             let needs_clock = match &seen {
                 None => return Ok(None),
-                Some(Sighting::Uncommitted) => false,
-                Some(Sighting::Record(record, _)) => {
+                Some(Observed::Uncommitted) => false,
+                Some(Observed::Record(record, _)) => {
                     is_token
                         || self.cache.is_on()
                         || matches!(Record::decode(record), Some(Record::Claim { .. }))
@@ -266,61 +285,64 @@ impl Engine {
                 seen = Box::pin(self.look(call.id)).await?;
             }
         }
-        Ok(Some(Sighting::Uncommitted))
+        Ok(Some(Observed::Uncommitted))
     }
 
     /// Reads a record along with the store's clock.
-    async fn look(&self, id: Id) -> Result<Option<Sighting>, StoreError> {
+    async fn look(&self, id: Id) -> Result<Option<Observed>, StoreError> {
         let asked = Instant::now();
         let Some(entry) = self.read(id).await? else { return Ok(None) };
         if let Some(Record::Result { .. }) = Record::decode(&entry.value) {
             self.cache.put(id, &entry.value, asked, entry.expires_in);
         }
-        Ok(Some(Sighting::Record(entry.value, entry.expires_in)))
+        Ok(Some(Observed::Record(entry.value, entry.expires_in)))
     }
 
-    /// Polls a key that another process holds, once for all its duplicates in this one.
-    fn watch(&self, mut seat: Seat, held: Sighting) -> watch::Receiver<News> {
-        seat.publish(held.clone());
-        let (engine, start, news) = (self.clone(), Instant::now(), seat.listen());
+    /// Starts a task that leads for a key that another process has claimed. It polls the store until
+    /// the claim changes, for as long as any duplicate follows it.
+    fn poll_in_background(&self, mut leader: Leader, held: Observed) -> Follower {
+        leader.publish(Ok(held.clone()));
+        let follower = leader.subscribe();
+        let engine = self.clone();
+        let start = Instant::now();
         tokio::spawn(async move {
             // A rollback leaves nothing to read, so the only way to look is to claim again.
-            let Sighting::Record(claim, _) = held else {
+            let Observed::Record(claim, _) = held else {
                 return sleep(Duration::from_millis(20)).await;
             };
             let is_running =
                 |left| Record::decode(&claim).is_some_and(|claim| claim.is_running(left));
-            while seat.has_listeners() {
+            while leader.has_followers() {
                 let pause = start.elapsed() / 16;
                 sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(100))).await;
-                match engine.look(seat.id).await.map_err(Error::from).transpose() {
-                    Some(Ok(Sighting::Record(record, left)))
+                match engine.look(leader.id).await.map_err(Error::from).transpose() {
+                    Some(Ok(Observed::Record(record, left)))
                         if record == claim && is_running(left) => {}
-                    news => return seat.leave(|| news),
+                    changed => return leader.resign(|| changed),
                 }
             }
         });
-        news
+        follower
     }
 
-    /// Follows the call that has the key's seat. Returns its result, or `None` if it left without.
-    async fn listen(
+    /// Waits on the key's leader. Returns the key's result, or `None` if the leader resigned with none.
+    async fn follow(
         &self,
-        mut news: watch::Receiver<News>,
+        mut follower: Follower,
         call: &Call<'_>,
         waiting: &mut Option<(Instant, Share)>,
     ) -> Result<Option<Bytes>, Error> {
         loop {
-            let seen = news.borrow_and_update().clone().transpose()?;
+            let seen = follower.borrow_and_update().clone().transpose()?;
             let (deadline, is_running) = match seen.map(|seen| call.judge(&seen)).transpose()? {
                 Some(Verdict::Replay(payload)) => return Ok(Some(payload)),
                 Some(Verdict::Wait) => (self.deadline(call, waiting)?, true),
-                // The store has yet to answer the holder, or to take its release of the key.
+                // The store has yet to answer the leader, or to take its release of the key.
                 None | Some(Verdict::Take(_)) => {
                     (Instant::now() + self.limits.store_timeout, false)
                 }
             };
-            match timeout_at(deadline, news.changed()).await {
+            match timeout_at(deadline, follower.changed()).await {
                 Ok(Ok(())) => {}
                 Ok(Err(_)) => return Ok(None),
                 Err(_) if is_running => return Err(Error::InProgress(call.id)),
@@ -340,7 +362,7 @@ impl Engine {
         waiting: &mut Option<(Instant, Share)>,
     ) -> Result<Instant, Error> {
         if waiting.is_none() && !call.policy.wait.is_zero() {
-            let share = self.gate.waiting.admit(call.caller, self.limits.waiting);
+            let share = self.local.waiting.admit(call.caller, self.limits.waiting);
             *waiting = share.map(|share| (Instant::now() + call.policy.wait, share));
         }
         let deadline = waiting.as_ref().map(|(deadline, _)| *deadline);
@@ -374,15 +396,15 @@ impl Engine {
 
     /// An empty share of the bytes that requests and streams may hold.
     pub(crate) fn buffer(&self, caller: Caller) -> Buffer {
-        Buffer { share: self.gate.buffered.share(caller), limit: self.limits.buffered }
+        Buffer { share: self.local.buffered.share(caller), limit: self.limits.buffered }
     }
 
     pub(crate) async fn drain(&self, limit: Duration) -> usize {
         let emptied = async {
-            while self.gate.len() > 0 {
+            while self.local.single_flight.len() > 0 {
                 sleep(Duration::from_millis(5)).await;
             }
         };
-        timeout(limit, emptied).await.map_or_else(|_| self.gate.len(), |()| 0)
+        timeout(limit, emptied).await.map_or_else(|_| self.local.single_flight.len(), |()| 0)
     }
 }

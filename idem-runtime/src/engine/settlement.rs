@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use super::gate::Sighting;
+use super::single_flight::Observed;
 use super::{Engine, Record};
 use crate::store::{FailureKind, StoreError, Write};
 
@@ -44,7 +44,7 @@ impl Settlement {
     /// Keeps trying for as long as the record would have lived. Even a permanent failure ends when
     /// someone mends its cause.
     pub(super) async fn persist(mut self, engine: &Engine) {
-        let _unsaved = engine.gate.unsaved.admit(self.write.caller, usize::MAX);
+        let _unsaved = engine.local.unsaved.admit(self.write.caller, usize::MAX);
         let (id, start) = (self.write.id, Instant::now());
         let mut pause = Duration::from_millis(10);
         while let Err(cause) = self.send(engine).await {
@@ -58,8 +58,8 @@ impl Settlement {
         }
     }
 
-    pub(super) fn sighting(&self) -> Sighting {
-        Sighting::Record(self.write.value.clone(), self.write.keep)
+    pub(super) fn observed(&self) -> Observed {
+        Observed::Record(self.write.value.clone(), self.write.keep)
     }
 }
 
