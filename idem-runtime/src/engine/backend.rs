@@ -8,7 +8,7 @@ use futures_util::future::poll_immediate;
 
 use super::settlement::without_result;
 use super::single_flight::Observed;
-use super::{Engine, Lent};
+use super::{Engine, SharedTransaction};
 use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
 use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
 use crate::{Error, Id, observe};
@@ -86,7 +86,11 @@ impl Engine {
     }
 
     /// Commits with `record`, or with what is left of it if the store cannot hold it.
-    pub(super) async fn commit(&self, transaction: &Lent, record: Write) -> Result<(), Error> {
+    pub(super) async fn commit(
+        &self,
+        transaction: &SharedTransaction,
+        record: Write,
+    ) -> Result<(), Error> {
         let mut transaction = transaction.lock().await;
         // This also finds a transaction that the body has aborted, whose commit would say nothing.
         if let Err(error) = self.limited("write", transaction.replace(record.clone())).await {
@@ -100,7 +104,7 @@ impl Engine {
         })
     }
 
-    pub(super) async fn roll_back(&self, transaction: &Lent) -> RolledBack {
+    pub(super) async fn roll_back(&self, transaction: &SharedTransaction) -> RolledBack {
         // If it fails, so does the connection, and the database rolls back by itself.
         let rolled_back = self.limited("rollback", transaction.lock().await.roll_back()).await;
         rolled_back.unwrap_or(RolledBack::Wholly)

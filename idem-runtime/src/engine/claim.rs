@@ -1,9 +1,9 @@
-//! Owning a key: staking the claim, renewing it, and settling it whatever happens.
+//! Owning a key: writing the claim, renewing its lease, and settling it whatever happens.
 //!
-//! At every moment a claim knows what the store must be told if it were dropped just then. So a
-//! lost reply, a cancellation, a panic and a failed save all end the same way: a background task
-//! stays the key's leader, and writes until the store has it. A claim in a transaction owes nothing,
-//! since dropping it rolls it back.
+//! A claim always has a [`PendingWrite`]: what to write to the store if it were dropped at that
+//! moment. So a lost reply, a cancellation, a panic and a failed save all end the same way, in
+//! `Drop`: a background task stays the key's leader, and repeats that write until the store has it.
+//! A claim in a transaction has nothing to write, since dropping it rolls it back.
 
 use std::any::TypeId;
 use std::borrow::Cow;
@@ -24,8 +24,8 @@ use crate::store::transaction::{RolledBack, Transaction};
 use crate::store::{StoreError, Write};
 use crate::{Error, Id};
 
-/// A transaction, which the body holds while it runs.
-pub(crate) type Lent = Arc<tokio::sync::Mutex<Box<dyn Transaction>>>;
+/// A transaction, which the body locks while it runs and the claim locks to end it.
+pub(crate) type SharedTransaction = Arc<tokio::sync::Mutex<Box<dyn Transaction>>>;
 
 /// The place that a claim tries to take.
 #[derive(Default)]
@@ -40,8 +40,8 @@ pub(super) struct Vacancy {
     pub(super) seed: Option<Seed>,
 }
 
-/// What the store must be told.
-enum Debt {
+/// What must be written to settle a claim.
+enum PendingWrite {
     Nothing,
     /// The claim may have been written, but no body ran under it.
     Withdrawal,
@@ -66,9 +66,10 @@ pub(crate) struct Claim<'e> {
     vacancy: Vacancy,
     /// The claim as written. Every later write names it, and so checks the owner.
     record: Bytes,
-    staked: Instant,
-    debt: Debt,
-    pub(super) transaction: Option<Lent>,
+    /// The lease and the time limit count from here.
+    created: Instant,
+    pending: PendingWrite,
+    pub(super) transaction: Option<SharedTransaction>,
     /// The claim on the resource that the body holds.
     pub(super) lock: Option<Box<Claim<'static>>>,
 }
@@ -87,15 +88,15 @@ impl<'e> Claim<'e> {
             owner: rand::random::<u128>().to_ne_bytes(),
             vacancy: Vacancy::default(),
             record: Bytes::new(),
-            staked: Instant::now(),
-            debt: Debt::Nothing,
+            created: Instant::now(),
+            pending: PendingWrite::Nothing,
             transaction: None,
             lock: None,
         })
     }
 
     /// Writes the claim, or returns what is in its way.
-    pub(super) async fn stake(
+    pub(super) async fn acquire(
         &mut self,
         vacancy: Vacancy,
         call: &Call<'_>,
@@ -144,10 +145,10 @@ impl<'e> Claim<'e> {
                 Err(found) => Some(found),
             }
         } else {
-            self.debt = Debt::Withdrawal;
+            self.pending = PendingWrite::Withdrawal;
             let found = self.engine.write(claim).await;
             if found.as_ref().map_or_else(|error| !error.is_uncertain(), Option::is_some) {
-                self.debt = Debt::Nothing;
+                self.pending = PendingWrite::Nothing;
             }
             found?.map(Observed::of)
         };
@@ -180,7 +181,7 @@ impl<'e> Claim<'e> {
 
     /// Gives up because of `error`, which the duplicates share if nothing is left to undo.
     pub(super) fn fail(&mut self, error: Error) -> Error {
-        if let Debt::Nothing = self.debt {
+        if let PendingWrite::Nothing = self.pending {
             self.leader.resign(|| Some(Err(error.clone())));
         }
         error
@@ -188,8 +189,9 @@ impl<'e> Claim<'e> {
 
     /// From here on, the body may have had an effect.
     pub(super) fn start(&mut self) {
-        if !matches!(self.debt, Debt::Result(_)) {
-            self.debt = if self.front == Front::Lock { Debt::Release } else { Debt::Crash };
+        if !matches!(self.pending, PendingWrite::Result(_)) {
+            self.pending =
+                if self.front == Front::Lock { PendingWrite::Release } else { PendingWrite::Crash };
         }
         if let Some(lock) = &mut self.lock {
             lock.start();
@@ -199,8 +201,8 @@ impl<'e> Claim<'e> {
     /// Renews the lease until the body's time is up.
     pub(super) async fn renew(&self) {
         let Policy { lease, ttl, .. } = self.policy;
-        let limit = self.staked + self.engine.limits.run_time;
-        let mut due = self.staked + lease / 3;
+        let limit = self.created + self.engine.limits.run_time;
+        let mut due = self.created + lease / 3;
         while due < limit && self.transaction.is_none() {
             sleep_until(due).await;
             let (id, sent) = (self.id(), Instant::now());
@@ -229,9 +231,9 @@ impl<'e> Claim<'e> {
             self.record = committed;
             self.transaction = None;
         }
-        self.debt = Debt::Result(fallback);
+        self.pending = PendingWrite::Result(fallback);
         if let Some(mut lock) = self.lock.take() {
-            lock.pay().await;
+            lock.flush().await;
         }
         Ok(())
     }
@@ -250,8 +252,8 @@ impl<'e> Claim<'e> {
             owner: self.owner,
             vacancy: mem::take(&mut self.vacancy),
             record: mem::take(&mut self.record),
-            staked: self.staked,
-            debt: mem::replace(&mut self.debt, Debt::Nothing),
+            created: self.created,
+            pending: mem::replace(&mut self.pending, PendingWrite::Nothing),
             transaction: self.transaction.take(),
             lock: self.lock.take(),
         })
@@ -260,7 +262,7 @@ impl<'e> Claim<'e> {
     /// Saves `result`, a record made from this claim's request. Only a transaction can fail to.
     pub(crate) async fn finish(&mut self, result: Bytes) -> Result<(), Error> {
         let Some(transaction) = self.transaction.clone() else {
-            self.settle(Debt::Result(result)).await;
+            self.settle(PendingWrite::Result(result)).await;
             return Ok(());
         };
         Box::pin(self.commit(&transaction, result.clone(), self.policy.ttl)).await?;
@@ -271,7 +273,7 @@ impl<'e> Claim<'e> {
     /// Commits `transaction` with `record`, or else rolls it back.
     async fn commit(
         &mut self,
-        transaction: &Lent,
+        transaction: &SharedTransaction,
         record: Bytes,
         keep: Duration,
     ) -> Result<(), Error> {
@@ -291,12 +293,17 @@ impl<'e> Claim<'e> {
 
     /// Frees the key for another attempt.
     pub(crate) async fn free(&mut self) {
-        self.settle(Debt::Release).await;
+        self.settle(PendingWrite::Release).await;
     }
 
     /// Marks the body as interrupted at once, rather than when its lease runs out.
     pub(crate) async fn crash(&mut self) -> Error {
-        self.settle(if self.front == Front::Lock { Debt::Release } else { Debt::Crash }).await;
+        self.settle(if self.front == Front::Lock {
+            PendingWrite::Release
+        } else {
+            PendingWrite::Crash
+        })
+        .await;
         if self.transaction.is_some() {
             Error::RolledBack
         } else {
@@ -306,12 +313,12 @@ impl<'e> Claim<'e> {
 
     /// Leaves the key as it was found. No body has run.
     pub(crate) async fn withdraw(&mut self) {
-        self.settle(Debt::Withdrawal).await;
+        self.settle(PendingWrite::Withdrawal).await;
     }
 
-    /// Whether the store has been told all that it must be.
+    /// Whether nothing is left to write.
     pub(crate) fn is_settled(&self) -> bool {
-        matches!(self.debt, Debt::Nothing)
+        matches!(self.pending, PendingWrite::Nothing)
     }
 
     /// Puts back the lapsed claim that this one took over, for its owner or a later retry.
@@ -323,48 +330,50 @@ impl<'e> Claim<'e> {
         error
     }
 
-    /// Tries once to tell the store. If that fails, dropping the claim goes on trying.
-    async fn settle(&mut self, debt: Debt) {
-        self.debt = debt;
+    /// Rolls back, or tries `pending` once. If that fails, `Drop` goes on trying.
+    async fn settle(&mut self, pending: PendingWrite) {
+        self.pending = pending;
         if let Some(transaction) = &self.transaction {
             if Box::pin(self.engine.roll_back(transaction)).await == RolledBack::Wholly {
                 return self.leader.resign(|| None);
             }
             // Some of the body's writes may stand, so it must not run again.
             self.transaction = None;
-            self.debt = Debt::Crash;
+            self.pending = PendingWrite::Crash;
         }
         match self.lock.take() {
-            Some(mut lock) => drop(Box::pin(join(self.pay(), lock.pay())).await),
-            None => self.pay().await,
+            Some(mut lock) => drop(Box::pin(join(self.flush(), lock.flush())).await),
+            None => self.flush().await,
         }
     }
 
-    async fn pay(&mut self) {
+    /// Tries the pending write once, and resigns as leader if the store answered.
+    async fn flush(&mut self) {
         if let Some(mut settlement) = self.settlement()
             && let Ok(written) = settlement.send(&self.engine).await
         {
-            let tells = written && !matches!(self.debt, Debt::Withdrawal);
-            self.debt = Debt::Nothing;
+            let tells = written && !matches!(self.pending, PendingWrite::Withdrawal);
+            self.pending = PendingWrite::Nothing;
             self.leader.resign(|| tells.then(|| Ok(settlement.observed())));
         }
     }
 
+    /// The pending write, as the record to store.
     fn settlement(&self) -> Option<Settlement> {
         let ttl = self.policy.ttl;
         let Vacancy { over, attempts, crashed, seed, .. } = &self.vacancy;
         // A claim that is kept for no more than its `ttl` has lapsed.
-        let (value, keep) = match (&self.debt, over) {
+        let (value, keep) = match (&self.pending, over) {
             _ if self.transaction.is_some() => return None,
-            (Debt::Nothing, _) => return None,
-            (Debt::Result(record), _) => (record.clone(), ttl),
-            (Debt::Crash, _) => (self.record.clone(), ttl),
-            (Debt::Release, _) => self.freed(self.attempt(), *seed),
-            (Debt::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
+            (PendingWrite::Nothing, _) => return None,
+            (PendingWrite::Result(record), _) => (record.clone(), ttl),
+            (PendingWrite::Crash, _) => (self.record.clone(), ttl),
+            (PendingWrite::Release, _) => self.freed(self.attempt(), *seed),
+            (PendingWrite::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
                 Some(Record::Claim { ttl, .. }) => (lapsed.clone(), ttl),
                 _ => return None,
             },
-            (Debt::Withdrawal, _) => self.freed(*attempts, *seed),
+            (PendingWrite::Withdrawal, _) => self.freed(*attempts, *seed),
         };
         Some(Settlement { write: self.write(value, keep), earlier: over.clone() })
     }
@@ -413,7 +422,7 @@ impl<'e> Claim<'e> {
         self.vacancy.crashed
     }
 
-    pub(crate) fn transaction(&self) -> Option<&Lent> {
+    pub(crate) fn transaction(&self) -> Option<&SharedTransaction> {
         self.transaction.as_ref()
     }
 }

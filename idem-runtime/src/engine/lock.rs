@@ -6,7 +6,9 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Begun, Call, Claim, Engine, Format1, Front, Lent, OnCrash, Policy, Record, Request};
+use super::{
+    Begun, Call, Claim, Engine, Format1, Front, OnCrash, Policy, Record, Request, SharedTransaction,
+};
 use crate::fairness::Caller;
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
@@ -67,7 +69,12 @@ impl Engine {
     }
 
     /// Holds the lock's row until the transaction ends.
-    async fn lock_row(&self, id: Id, transaction: &Lent, wait: Duration) -> Result<u64, Error> {
+    async fn lock_row(
+        &self,
+        id: Id,
+        transaction: &SharedTransaction,
+        wait: Duration,
+    ) -> Result<u64, Error> {
         let mut transaction = transaction.lock().await;
         let held = timeout(wait + self.limits.store_timeout, transaction.lock(id, wait)).await;
         let held = held.map_err(StoreError::refused)??.ok_or(Error::Locked)?;

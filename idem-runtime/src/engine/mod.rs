@@ -29,7 +29,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
-pub(crate) use self::claim::{Claim, Lent};
+pub(crate) use self::claim::{Claim, SharedTransaction};
 pub(crate) use self::lease_keeper::LeaseKeeper;
 use self::lock_queue::LockQueues;
 pub(crate) use self::record::{Format, Front, Record, Request, Seed};
@@ -271,7 +271,7 @@ impl Engine {
                 Some(Ok(Verdict::Take(vacancy))) => vacancy,
                 Some(_) => return Ok(seen),
             };
-            seen = claim.stake(vacancy, call).await?;
+            seen = claim.acquire(vacancy, call).await?;
             let needs_clock = match &seen {
                 None => return Ok(None),
                 Some(Observed::Uncommitted) => false,
