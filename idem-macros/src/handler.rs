@@ -24,22 +24,22 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         quote!(None),
         |millis| quote!(Accept::after(#private::Duration::from_millis(#millis))),
     );
-    let unit = quote!(#private::Unit::new(#private::#after, move |#accept| async move { #bindings #call }));
+    let future = quote!(#private::DetachOnDrop::new(#private::#after, move |#accept| async move { #bindings #call }));
 
     // `debug_handler` wants the `async` keyword. Without it, `Send` is checked only where the
     // handler is routed, which generic handlers need.
-    let (asyncness, output, unit) = if function.has_debug_handler() {
-        (sig.asyncness, quote!(#private::Answer<#output>), quote!(#unit.await))
+    let (asyncness, output, future) = if function.has_debug_handler() {
+        (sig.asyncness, quote!(#private::HandlerResponse<#output>), quote!(#future.await))
     } else {
         (
             None,
-            quote!(#private::Unit<impl #private::Future<Output = #private::Answer<#output>>>),
-            unit,
+            quote!(#private::DetachOnDrop<impl #private::Future<Output = #private::HandlerResponse<#output>>>),
+            future,
         )
     };
     quote! {
         #(#attrs)*
-        #vis #asyncness #safety #abi #fn_token #name #generics(#parameters) -> #output #where_clause { #unit }
+        #vis #asyncness #safety #abi #fn_token #name #generics(#parameters) -> #output #where_clause { #future }
     }
 }
 

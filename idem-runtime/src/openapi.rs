@@ -69,7 +69,7 @@ mod with_aide {
     use aide::transform::TransformOperation;
     use aide::{OperationInput, OperationOutput};
 
-    use crate::http::{NoEffect, extract::First, extract::Seen, handler::Answer};
+    use crate::http::{NoEffect, extract::First, extract::Seen, handler::HandlerResponse};
 
     /// For aide: `post_with(pay, documented("Idempotency-Key"))` adds that header and the refusals.
     pub fn documented(header: &str) -> impl Fn(TransformOperation<'_>) -> TransformOperation<'_> {
@@ -126,6 +126,6 @@ mod with_aide {
         };
     }
 
-    transparent_output!(Answer);
+    transparent_output!(HandlerResponse);
     transparent_output!(NoEffect);
 }

@@ -10,7 +10,7 @@ pub use crate::engine::{OnCrash, Policy};
 pub use crate::front::{Fingerprint, Grant, Key, Options};
 pub use crate::function::{Arguments, Fallback, Fallible, call, retry, scope_of_named};
 #[cfg(feature = "axum")]
-pub use crate::http::{extract::*, handler::*, unit::*};
+pub use crate::http::{detach::*, extract::*, handler::*};
 pub use crate::identity::{Json, Scope, Value};
 use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};

@@ -1,5 +1,5 @@
 //! What `#[idempotent]` expands to. It is compiled once per handler, so all that can be is left to
-//! `visit`.
+//! `exchange`.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -10,9 +10,9 @@ use std::task::{Poll, ready};
 use axum::response::{IntoResponse, Response};
 
 use super::CallerBlind;
+use super::detach::Accept;
+use super::exchange::Exchange;
 use super::head::Head;
-use super::unit::Accept;
-use super::visit::Visit;
 use crate::front::{Ending, Grant, Options};
 
 /// Runs `body` at most once for the request's key. `retry` says which failures free the key.
@@ -22,26 +22,26 @@ pub async fn handle<R, Body: Future<Output = Ran<R>>>(
     accept: Option<Accept>,
     mut retry: impl FnMut(&Response) -> bool,
     body: impl FnOnce(&Grant<'_>) -> Body,
-) -> Answer<R> {
-    let visit = Visit::new(head, options, accept);
-    let mut grant = match visit.admit().await {
+) -> HandlerResponse<R> {
+    let exchange = Exchange::new(head, options, accept);
+    let mut grant = match exchange.admit().await {
         Ok(grant) => grant,
-        Err(response) => return Answer::new(response),
+        Err(response) => return HandlerResponse::new(response),
     };
     // In a block of its own, so that a body past its time limit lets go of its transaction.
     let ending = {
-        let (mut body, mut watch) = (pin!(body(&grant)), visit.watch(&mut grant));
+        let (mut body, mut supervisor) = (pin!(body(&grant)), exchange.supervise(&mut grant));
         poll_fn(|cx| {
-            watch.poll(cx, &mut |cx| {
+            supervisor.poll(cx, &mut |cx| {
                 Poll::Ready(match ready!(body.as_mut().poll(cx)).returned {
-                    Some((response, is_err)) => visit.judge(response, is_err, &mut retry),
+                    Some((response, is_err)) => exchange.judge(response, is_err, &mut retry),
                     None => Ending::StillUnknown,
                 })
             })
         })
         .await
     };
-    Answer::new(visit.conclude(grant, ending.unwrap_or(Ending::Interrupted)).await)
+    HandlerResponse::new(exchange.conclude(grant, ending.unwrap_or(Ending::Interrupted)).await)
 }
 
 /// What the body of a handler that returns `R` came to.
@@ -83,15 +83,15 @@ impl<R: IntoResponse> Responds for R {
 
 /// The response of a handler declared to return `R`. Naming `R` in the signature lets its
 /// `impl Trait` bounds guide the inference of the body, as they do without the attribute.
-pub struct Answer<R>(Response, PhantomData<fn() -> R>);
+pub struct HandlerResponse<R>(Response, PhantomData<fn() -> R>);
 
-impl<R> Answer<R> {
+impl<R> HandlerResponse<R> {
     pub(super) fn new(response: Response) -> Self {
         Self(response, PhantomData)
     }
 }
 
-impl<R> IntoResponse for Answer<R> {
+impl<R> IntoResponse for HandlerResponse<R> {
     fn into_response(self) -> Response {
         self.0
     }
@@ -123,7 +123,7 @@ impl<R> fmt::Debug for Ran<R> {
     }
 }
 
-impl<R> fmt::Debug for Answer<R> {
+impl<R> fmt::Debug for HandlerResponse<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

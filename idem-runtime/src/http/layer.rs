@@ -20,11 +20,11 @@ use serde::Serialize;
 use tower_service::Service;
 
 use super::buffering::buffer_in_place;
-use super::handler::Answer;
+use super::detach::DetachOnDrop;
+use super::exchange::{Exchange, Unrecorded};
+use super::handler::HandlerResponse;
 use super::handover::Handover;
 use super::head::Head;
-use super::unit::Unit;
-use super::visit::{Unrecorded, Visit};
 use crate::engine::Policy;
 use crate::front::{Ending, Fingerprint, Key, Options};
 use crate::identity::{Scope, Value};
@@ -159,14 +159,14 @@ impl ProtectLayer {
                 Ok(()) => {}
                 Err(unread) if unread.is_too_large() => {
                     let limit = self.limit(request);
-                    return Visit::of_layer(&head, &options).refuse(Error::TooLarge { limit });
+                    return Exchange::of_layer(&head, &options).refuse(Error::TooLarge { limit });
                 }
                 Err(unread) => return unread.reject(&head),
             }
         }
 
-        let visit = Visit::of_layer(&head, &options);
-        let mut grant = match visit.admit().await {
+        let exchange = Exchange::of_layer(&head, &options);
+        let mut grant = match exchange.admit().await {
             Ok(grant) => grant,
             Err(response) => return response,
         };
@@ -174,11 +174,13 @@ impl ProtectLayer {
         let ending = {
             let mut wanted = pin!(handover.wanted());
             let mut poll_inner = |cx: &mut Context<'_>| match response.as_mut().poll(cx) {
-                Poll::Ready(response) => Poll::Ready(Some(self.judge(&visit, &handover, response))),
+                Poll::Ready(response) => {
+                    Poll::Ready(Some(self.judge(&exchange, &handover, response)))
+                }
                 Poll::Pending => wanted.as_mut().poll(cx).map(|()| None),
             };
-            let mut watch = visit.watch(&mut grant);
-            poll_fn(move |cx| watch.poll(cx, &mut poll_inner)).await
+            let mut supervisor = exchange.supervise(&mut grant);
+            poll_fn(move |cx| supervisor.poll(cx, &mut poll_inner)).await
         };
         let interrupted = || match handover.is_reached() {
             // An extractor panicked, and the handler's body has not started.
@@ -188,7 +190,7 @@ impl ProtectLayer {
         match ending.unwrap_or_else(|| Some(interrupted())) {
             Some(ending) => {
                 handover.finish(Ok(()));
-                visit.conclude(grant, ending).await
+                exchange.conclude(grant, ending).await
             }
             None => {
                 handover.finish(grant.withdraw().await);
@@ -197,14 +199,19 @@ impl ProtectLayer {
         }
     }
 
-    fn judge(&self, visit: &Visit<'_>, handover: &Handover, response: Response) -> Unrecorded {
+    fn judge(
+        &self,
+        exchange: &Exchange<'_>,
+        handover: &Handover,
+        response: Response,
+    ) -> Unrecorded {
         if handover.is_reached() {
             // The request was rejected before the handler's body started.
             Ending::NoEffect(response)
         } else if (self.unknown_if)(&response) {
             Ending::Interrupted
         } else {
-            visit.judge(response, false, &mut &*self.retry_if)
+            exchange.judge(response, false, &mut &*self.retry_if)
         }
     }
 
@@ -280,9 +287,9 @@ where
         if request.method().is_safe() {
             return Box::pin(ambient::scope(idem, async move { Ok(inner.respond(request).await) }));
         }
-        let serve = async move { Answer::<()>::new(layer.serve(inner, request).await) };
-        let unit = Unit::new(None, |_| serve);
-        Box::pin(ambient::scope(idem, unit.map(|answer| Ok(answer.into_response()))))
+        let serve = async move { HandlerResponse::<()>::new(layer.serve(inner, request).await) };
+        let detachable = DetachOnDrop::new(None, |_| serve);
+        Box::pin(ambient::scope(idem, detachable.map(|answer| Ok(answer.into_response()))))
     }
 }
 

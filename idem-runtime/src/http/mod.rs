@@ -5,7 +5,10 @@ mod body;
 mod buffering;
 mod caller;
 mod content;
+#[doc(hidden)]
+pub(crate) mod detach;
 mod encoding;
+mod exchange;
 #[doc(hidden)]
 pub(crate) mod extract;
 mod fingerprint;
@@ -25,10 +28,7 @@ mod no_effect;
 pub(crate) mod problem;
 pub(crate) mod recording;
 mod stream;
-#[doc(hidden)]
-pub(crate) mod unit;
 mod version;
-mod visit;
 mod with_store;
 
 use axum::http::HeaderName;

@@ -1,4 +1,4 @@
-//! Makes claim, body and save one unit that cannot be cancelled.
+//! Keeps a request from being cancelled between its claim and its save, as when its client hangs up.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
-use super::handler::Answer;
+use super::handler::HandlerResponse;
 use crate::{Idempotency, ambient};
 
 /// Polls a future in place, and moves it to a task of its own if it is dropped unfinished.
@@ -20,12 +20,12 @@ use crate::{Idempotency, ambient};
 /// Only the `Future` impl asks for `Send + 'static`. So a generic handler is checked where it is
 /// routed, with its types known, just as it is without the attribute.
 #[must_use = "a handler does nothing unless awaited"]
-pub struct Unit<F> {
+pub struct DetachOnDrop<F> {
     unstarted: Option<Pin<Box<F>>>,
     started: Started,
 }
 
-/// The part of a unit that is compiled once for all handlers.
+/// The part of a [`DetachOnDrop`] that is compiled once for all handlers.
 struct Started {
     work: Option<Pin<Box<dyn Work>>>,
     accept: Option<Accept>,
@@ -37,13 +37,13 @@ trait Work: Send {
     fn advance(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Response>;
 }
 
-impl<R, F: Future<Output = Answer<R>> + Send> Work for F {
+impl<R, F: Future<Output = HandlerResponse<R>> + Send> Work for F {
     fn advance(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Response> {
         Poll::Ready(ready!(self.poll(cx)).into_response())
     }
 }
 
-/// Lets a future tell its unit to answer 202, and to leave it running.
+/// Lets a future tell the [`DetachOnDrop`] around it to answer 202, and to leave it running.
 #[derive(Clone, Debug)]
 pub struct Accept {
     at: Instant,
@@ -55,7 +55,7 @@ impl Accept {
         Some(Self { at: Instant::now() + time, is_due: Arc::default() })
     }
 
-    /// Tells the unit once the time has come.
+    /// Sleeps until the time has come, and then sets `is_due`.
     pub(super) fn alarm(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
             sleep_until(self.at).await;
@@ -64,22 +64,22 @@ impl Accept {
     }
 }
 
-impl<F> Unit<F> {
+impl<F> DetachOnDrop<F> {
     pub fn new(accept: Option<Accept>, future: impl FnOnce(Option<Accept>) -> F) -> Self {
         let unstarted = Some(Box::pin(future(accept.clone())));
         Self { unstarted, started: Started { work: None, accept, scoped: None } }
     }
 }
 
-impl<R, F: Future<Output = Answer<R>> + Send + 'static> Future for Unit<F> {
-    type Output = Answer<R>;
+impl<R, F: Future<Output = HandlerResponse<R>> + Send + 'static> Future for DetachOnDrop<F> {
+    type Output = HandlerResponse<R>;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer<R>> {
-        let unit = &mut *self;
-        if let Some(future) = unit.unstarted.take() {
-            unit.started.work = Some(future);
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<HandlerResponse<R>> {
+        let this = &mut *self;
+        if let Some(future) = this.unstarted.take() {
+            this.started.work = Some(future);
         }
-        Poll::Ready(Answer::new(ready!(unit.started.poll(cx))))
+        Poll::Ready(HandlerResponse::new(ready!(this.started.poll(cx))))
     }
 }
 
@@ -113,8 +113,8 @@ impl Drop for Started {
     }
 }
 
-impl<F> fmt::Debug for Unit<F> {
+impl<F> fmt::Debug for DetachOnDrop<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Unit").finish_non_exhaustive()
+        f.debug_struct("DetachOnDrop").finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! One request's way from its head to its answer, under the attribute or the layer.
+//! One request and its response, under the attribute or the layer: admit, run, record.
 //!
 //! The futures here are boxed. Otherwise rustc would prove, again and again for each handler, that
 //! the whole engine is `Send`.
@@ -13,10 +13,10 @@ use axum::response::Response;
 use futures_util::future::BoxFuture;
 use tracing::{Instrument, Span};
 
+use super::detach::Accept;
 use super::head::Head;
 use super::no_effect::Marker;
 use super::recording::Recording;
-use super::unit::Accept;
 use super::{Problem, caller, encoding, format1, handover, problem, recording, stream};
 use crate::engine::{Buffer, LeaseKeeper};
 use crate::front::{Admission, Ending, Grant, Input, Options};
@@ -25,7 +25,7 @@ use crate::{Error, Idempotency, ambient, observe};
 /// How a body ended, before its response is recorded.
 pub(super) type Unrecorded = Ending<Response, ()>;
 
-pub(super) struct Visit<'a> {
+pub(super) struct Exchange<'a> {
     head: &'a Head,
     options: &'a Options,
     accept: Option<Accept>,
@@ -33,7 +33,7 @@ pub(super) struct Visit<'a> {
     span: Span,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> Exchange<'a> {
     pub(super) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
         let span = observe::span(options.name.unwrap_or(&head.operation));
         Self { head, options, accept, is_layer: false, span }
@@ -117,12 +117,12 @@ impl<'a> Visit<'a> {
         })
     }
 
-    /// Starts to watch over the application's code.
-    pub(super) fn watch<'w>(&'w self, grant: &'w mut Grant<'_>) -> Watch<'w> {
+    /// Marks the body as started, and gives the means to poll it.
+    pub(super) fn supervise<'w>(&'w self, grant: &'w mut Grant<'_>) -> Supervisor<'w> {
         let has_claim = grant.claim.is_some();
         // Without a key, a 202 could never be followed by the result.
         let accept = self.accept.as_ref().filter(|_| grant.has_key).map(Accept::alarm);
-        Watch { lease_keeper: grant.keep_lease(), span: &self.span, has_claim, accept }
+        Supervisor { lease_keeper: grant.keep_lease(), span: &self.span, has_claim, accept }
     }
 
     /// Decides whether `response` is a failure that frees the key. In a transaction, just an `Err` is.
@@ -165,8 +165,8 @@ impl<'a> Visit<'a> {
                     }
                     // The response's body is the application's code too, and may hang or panic.
                     let mut recorded = pin!(recording::record(response, limit));
-                    let mut watch = self.watch(&mut grant);
-                    poll_fn(|cx| watch.poll(cx, &mut |cx| recorded.as_mut().poll(cx)))
+                    let mut supervisor = self.supervise(&mut grant);
+                    poll_fn(|cx| supervisor.poll(cx, &mut |cx| recorded.as_mut().poll(cx)))
                         .await
                         .map_or(Ending::Interrupted, |(response, recording)| {
                             Ending::Keep(response, recording)
@@ -218,14 +218,14 @@ impl<'a> Visit<'a> {
 
 /// Polls the application's code in the request's span, and makes an interruption of a panic or of
 /// passing the time limit.
-pub(super) struct Watch<'w> {
+pub(super) struct Supervisor<'w> {
     lease_keeper: LeaseKeeper<'w>,
     span: &'w Span,
     has_claim: bool,
     accept: Option<BoxFuture<'w, ()>>,
 }
 
-impl Watch<'_> {
+impl Supervisor<'_> {
     /// Gives `None` for an interruption.
     pub(super) fn poll<T>(
         &mut self,
