@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Script, Value};
 
 use super::Settings;
-use super::node::{Call, Command, Reply};
+use super::node::{Command, KeyCall, Reply};
 use crate::store::Write;
 
 pub(super) static WRITE: LazyLock<Script> =
@@ -23,7 +23,7 @@ enum Form<'a> {
     Read,
 }
 
-impl Call {
+impl KeyCall {
     fn form(&self, is_sharded: bool) -> Form<'_> {
         match &self.command {
             Command::Read => Form::Read,
@@ -39,7 +39,7 @@ impl Call {
 
 /// The pipelines are all sent at once. They are short so that a slow link shows its progress: any
 /// reply may be a large result.
-pub(super) fn encode(calls: &[Call], settings: &Settings, is_sharded: bool) -> Vec<Pipeline> {
+pub(super) fn encode(calls: &[KeyCall], settings: &Settings, is_sharded: bool) -> Vec<Pipeline> {
     const COMMANDS: usize = 16;
     let new_pipeline = || Pipeline::with_capacity(calls.len().min(COMMANDS) + 2);
     let mut pipelines = Vec::new();
@@ -99,14 +99,14 @@ fn millis(write: &Write) -> u64 {
 
 /// Splits the replies to `encode(calls)` among the calls.
 pub(super) fn decode(
-    calls: &[Call],
+    calls: &[KeyCall],
     is_sharded: bool,
     mut values: Vec<Value>,
 ) -> Vec<RedisResult<Reply>> {
     let has_merged = calls.iter().any(|call| matches!(call.form(is_sharded), Form::Merged(_)));
     let mut merged = in_the_way(if has_merged { values.pop() } else { Some(Value::Nil) });
     let mut values = values.into_iter();
-    let reply = |call: &Call| {
+    let reply = |call: &KeyCall| {
         if call.asking {
             values.next();
         }

@@ -20,7 +20,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::dial::within_limit;
 use super::health::Info;
-use super::node::{Answer, Call, Command, Fault, Reply, Target, failure, needs_new_connection};
+use super::node::{
+    Command, Fault, KeyCall, KeyResult, Reply, Target, failure, needs_new_connection,
+};
 use super::{TIMEOUT, batch};
 use crate::SetupError;
 use crate::store::StoreError;
@@ -110,7 +112,7 @@ impl Link {
     }
 
     /// Sends a batch, and answers each call.
-    pub(super) async fn exchange(self: Arc<Self>, batch: Batch<Call, Answer>) {
+    pub(super) async fn exchange(self: Arc<Self>, batch: Batch<KeyCall, KeyResult>) {
         let Batch { calls, responders, lane } = batch;
         let (replies, Known { evicts, unreplicated_since, .. }) = match self.send(&calls).await {
             Ok(answered) => answered,
@@ -156,7 +158,7 @@ impl Link {
     }
 
     /// Gives the replies to `calls`, and what the server was like when it ran them.
-    async fn send(&self, calls: &[Call]) -> Result<(Vec<RedisResult<Reply>>, Known), Fault> {
+    async fn send(&self, calls: &[KeyCall]) -> Result<(Vec<RedisResult<Reply>>, Known), Fault> {
         let is_sharded = self.target.is_sharded.load(Relaxed);
         let pipelines = batch::encode(calls, &self.target.settings, is_sharded);
         let (sent, known) = (Instant::now(), self.known.lock().clone());

@@ -21,7 +21,7 @@ use futures_util::TryFutureExt;
 use redis::Client;
 
 use self::dial::Dialer;
-use self::node::{Call, Command, Fault, Reply};
+use self::node::{Command, Fault, KeyCall, Reply};
 use self::topology::{Source, Topology};
 use super::{Entry, FailureKind, Finding, Page, Store, StoreError, Write, usage};
 use crate::{Id, SetupError};
@@ -105,7 +105,7 @@ impl RedisStore {
     }
 
     /// Sends `call` to the key's primary, following redirects and failovers.
-    async fn call(&self, mut call: Call) -> Result<Reply, StoreError> {
+    async fn call(&self, mut call: KeyCall) -> Result<Reply, StoreError> {
         let (topology, id) = (&self.0, call.id);
         let mut node = topology.route(id);
         let mut tries = 1;
@@ -129,7 +129,7 @@ impl RedisStore {
                 if fault.cause.code() == Some("OOM")
                     && !call.maybe_sent
                     && matches!(call.command, Command::Write(_))
-                    && let Ok(reply) = Box::pin(self.call(Call::new(id, Command::Read))).await
+                    && let Ok(reply) = Box::pin(self.call(KeyCall::new(id, Command::Read))).await
                     && reply.found.is_some()
                 {
                     return Ok(reply);
@@ -153,11 +153,11 @@ fn infos(clients: impl IntoIterator<Item = Client>) -> Vec<redis::ConnectionInfo
 
 impl Store for RedisStore {
     fn write(&self, write: Write) -> impl Future<Output = Result<Option<Bytes>, StoreError>> {
-        self.call(Call::new(write.id, Command::Write(write))).map_ok(|reply| reply.found)
+        self.call(KeyCall::new(write.id, Command::Write(write))).map_ok(|reply| reply.found)
     }
 
     async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        let Reply { found, expires_in, .. } = self.call(Call::new(id, Command::Read)).await?;
+        let Reply { found, expires_in, .. } = self.call(KeyCall::new(id, Command::Read)).await?;
         Ok(found.map(|value| Entry { value, expires_in }))
     }
 

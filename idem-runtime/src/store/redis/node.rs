@@ -32,7 +32,7 @@ pub(super) enum Command {
 }
 
 #[derive(Clone)]
-pub(super) struct Call {
+pub(super) struct KeyCall {
     pub(super) id: Id,
     pub(super) command: Command,
     /// The key's slot is moving to this node.
@@ -41,7 +41,7 @@ pub(super) struct Call {
     pub(super) maybe_sent: bool,
 }
 
-impl Call {
+impl KeyCall {
     pub(super) fn new(id: Id, command: Command) -> Self {
         Self { id, command, asking: false, maybe_sent: false }
     }
@@ -76,7 +76,7 @@ impl Fault {
         Self { cause: failure("the primary is being replaced"), maybe_applied: true, reroute: true }
     }
 
-    pub(super) fn tell(&self, responders: Vec<Responder<Answer>>) {
+    pub(super) fn tell(&self, responders: Vec<Responder<KeyResult>>) {
         responders.into_iter().for_each(|responder| drop(responder.send(Err(self.clone()))));
     }
 
@@ -120,23 +120,23 @@ pub(super) fn failure(detail: impl Into<String>) -> RedisError {
     (ErrorKind::Client, "Redis cannot serve", detail.into()).into()
 }
 
-pub(super) type Answer = Result<Reply, Fault>;
+pub(super) type KeyResult = Result<Reply, Fault>;
 
 pub(super) struct Node {
     pub(super) info: ConnectionInfo,
-    queue: Queue<Call, Answer>,
+    queue: Queue<KeyCall, KeyResult>,
 }
 
 impl Node {
     /// Starts the node's task, which ends when the node is dropped.
     pub(super) fn start(target: Arc<Target>, link: Option<Arc<Link>>) -> Arc<Self> {
-        let (queue, batches) = queue::new(LANES, MAX_CALLS, Call::size);
+        let (queue, batches) = queue::new(LANES, MAX_CALLS, KeyCall::size);
         let info = target.info.clone();
         background::spawn(Server { target, link, batches }, |server| Box::pin(server.serve()));
         Arc::new(Self { info, queue })
     }
 
-    pub(super) fn send(&self, call: Call) -> impl Future<Output = Answer> + use<> {
+    pub(super) fn send(&self, call: KeyCall) -> impl Future<Output = KeyResult> + use<> {
         self.queue.send(call).map(|reply| {
             reply.unwrap_or_else(|| {
                 let cause = failure("the runtime that was sending this call has shut down");
@@ -158,14 +158,14 @@ pub(super) struct Target {
 struct Server {
     target: Arc<Target>,
     link: Option<Arc<Link>>,
-    batches: Batches<Call, Answer>,
+    batches: Batches<KeyCall, KeyResult>,
 }
 
 impl Server {
     async fn serve(&mut self) {
         let Self { target, link, batches } = self;
         while let Some(mut batch) = batches.next().await {
-            let bytes: usize = batch.calls.iter().map(Call::size).sum();
+            let bytes: usize = batch.calls.iter().map(KeyCall::size).sum();
             let more = (bytes / LANE_BYTES).min(LANES - 1) as u32;
             if let Ok(more) = Arc::clone(batch.lane.semaphore()).acquire_many_owned(more).await {
                 batch.lane.merge(more);

@@ -22,7 +22,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 
 use self::database::{Database, Driver};
-use self::rows::{Answer, Call};
+use self::rows::{RowCall, RowResult};
 use self::table::Table;
 use super::background;
 use super::queue::{self, Batch, Batches, Queue};
@@ -51,15 +51,15 @@ const PURGE_EVERY: Duration = Duration::from_secs(60);
 /// ```
 pub struct SqlStore<DB: Database> {
     table: Arc<Table<DB>>,
-    queue: Arc<Queue<Call, Answer>>,
+    queue: Arc<Queue<RowCall, RowResult>>,
 }
 
 impl<DB: Database> SqlStore<DB> {
     fn start(table: Table<DB>) -> Self {
         let table = Arc::new(table);
         let (queue, batches) = queue::new(table.lanes(), MAX_ROWS, |call| match call {
-            Call::Write(write) => write.value.len(),
-            Call::Read(_) => 0,
+            RowCall::Write(write) => write.value.len(),
+            RowCall::Read(_) => 0,
         });
         background::spawn((Arc::clone(&table), batches), serve);
         background::spawn(Arc::downgrade(&table), purge_forever);
@@ -76,7 +76,7 @@ impl<DB: Database> SqlStore<DB> {
         self.table.purge().await
     }
 
-    async fn call(&self, call: Call) -> Answer {
+    async fn call(&self, call: RowCall) -> RowResult {
         // A batch that is on its way is lost with the runtime that it was sent from.
         match self.queue.send(call.clone()).await {
             Some(answer) => answer,
@@ -90,14 +90,14 @@ impl<DB: Database> SqlStore<DB> {
     }
 
     /// Reads a record without waiting for SQLite's one writer.
-    async fn read_alone(&self, id: Id) -> Answer {
+    async fn read_alone(&self, id: Id) -> RowResult {
         let row = self.table.select(self.table.sql.select(1), id).await?;
         Ok(row.map_err(failure::unapplied)?.filter(session::is_live))
     }
 }
 
 fn serve<DB: Driver>(
-    (table, batches): &mut (Arc<Table<DB>>, Batches<Call, Answer>),
+    (table, batches): &mut (Arc<Table<DB>>, Batches<RowCall, RowResult>),
 ) -> BoxFuture<'_, ()> {
     Box::pin(async {
         while let Some(Batch { calls, responders, lane }) = batches.next().await {
@@ -139,7 +139,7 @@ impl<DB: Database> Store for SqlStore<DB> {
         let found = if write.may_block {
             Box::pin(self.table.answer_alone(write)).await?
         } else {
-            self.call(Call::Write(write)).await?
+            self.call(RowCall::Write(write)).await?
         };
         Ok(found.map(|entry| entry.value))
     }
@@ -148,7 +148,7 @@ impl<DB: Database> Store for SqlStore<DB> {
         if self.table.is_held_by_body() {
             return Box::pin(self.read_alone(id)).await;
         }
-        self.call(Call::Read(id)).await
+        self.call(RowCall::Read(id)).await
     }
 
     async fn scan(&self, after: Option<Bytes>) -> Result<Page, StoreError> {

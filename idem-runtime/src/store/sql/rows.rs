@@ -11,17 +11,17 @@ use crate::Id;
 use crate::store::{Entry, StoreError, Write};
 
 #[derive(Clone)]
-pub(super) enum Call {
+pub(super) enum RowCall {
     Write(Write),
     Read(Id),
 }
 
 /// What a read found, or what is in a write's way.
-pub(super) type Answer = Result<Option<Entry>, StoreError>;
+pub(super) type RowResult = Result<Option<Entry>, StoreError>;
 
 /// A call, and how far it has come.
 pub(super) struct Pending {
-    call: Call,
+    call: RowCall,
     next: Next,
     may_be_written: bool,
 }
@@ -32,21 +32,21 @@ enum Next {
     Select,
     /// The server counted it as written. A claim needs more proof than that.
     Confirm,
-    Done(Answer),
+    Done(RowResult),
 }
 
 impl Pending {
-    pub(super) fn new(call: Call) -> Self {
+    pub(super) fn new(call: RowCall) -> Self {
         let next = match &call {
-            Call::Write(Write { over: None, .. }) => Next::Insert,
-            Call::Write(_) => Next::Update,
-            Call::Read(_) => Next::Select,
+            RowCall::Write(Write { over: None, .. }) => Next::Insert,
+            RowCall::Write(_) => Next::Update,
+            RowCall::Read(_) => Next::Select,
         };
         Self { call, next, may_be_written: false }
     }
 
     /// Its answer, or else `failure`, which is what stopped the batch.
-    pub(super) fn into_answer(self, failure: Option<&StoreError>) -> Answer {
+    pub(super) fn into_answer(self, failure: Option<&StoreError>) -> RowResult {
         let answer = match self.next {
             Next::Done(answer) => answer,
             _ => Err(failure
@@ -57,12 +57,12 @@ impl Pending {
     }
 
     fn id(&self) -> Id {
-        let (Call::Write(Write { id, .. }) | Call::Read(id)) = &self.call;
+        let (RowCall::Write(Write { id, .. }) | RowCall::Read(id)) = &self.call;
         *id
     }
 
     fn write(&self) -> Option<&Write> {
-        if let Call::Write(write) = &self.call { Some(write) } else { None }
+        if let RowCall::Write(write) = &self.call { Some(write) } else { None }
     }
 
     /// What it needs next, given its row.

@@ -12,7 +12,7 @@ use super::database::{Argument, Driver, Statement};
 use super::dialect::{Dialect, Statements};
 use super::failure::{Failure, unapplied};
 use super::role::Role;
-use super::rows::{self, Answer, Call, Pending};
+use super::rows::{self, Pending, RowCall, RowResult};
 use super::session::{Applied, Session};
 use super::{LANES, MAX_ROWS};
 use crate::Id;
@@ -90,7 +90,7 @@ impl<DB: Driver> Table<DB> {
             .map_err(|_| StoreError::refused("the database did not answer"))?
     }
 
-    pub(super) async fn answer(&self, calls: Vec<Call>) -> Vec<Answer> {
+    pub(super) async fn answer(&self, calls: Vec<RowCall>) -> Vec<RowResult> {
         let mut calls: Vec<_> = calls.into_iter().map(Pending::new).collect();
         let max_packet = self.connections.max_packet();
         let outcome = async {
@@ -107,12 +107,12 @@ impl<DB: Driver> Table<DB> {
     }
 
     /// Answers a lock's write, in a statement that it shares with no other.
-    pub(super) async fn answer_alone(&self, write: Write) -> Answer {
+    pub(super) async fn answer_alone(&self, write: Write) -> RowResult {
         // No transaction holds the row of a lock that is being renewed, so that waits behind no other.
         let is_renewal = write.over.as_ref() == Some(&write.value);
         let _place =
             if is_renewal { &self.lone_statements } else { &self.lock_writes }.acquire().await;
-        self.answer(vec![Call::Write(write)]).await.pop().unwrap_or(Ok(None))
+        self.answer(vec![RowCall::Write(write)]).await.pop().unwrap_or(Ok(None))
     }
 
     /// Runs a `select` of one row, expired or not, outside any batch.
