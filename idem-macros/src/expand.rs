@@ -177,7 +177,16 @@ pub(crate) fn inside(tokens: &impl ToTokens) -> Span {
     Span::mixed_site().located_at(tokens.span())
 }
 
+/// `&(expr)`. A tuple borrows each of its members, which would otherwise be moved into it.
 fn borrow(expr: &Expr) -> TokenStream {
+    match expr {
+        Expr::Group(group) => return borrow(&group.expr),
+        Expr::Tuple(tuple) => {
+            let members = tuple.elems.iter().map(borrow);
+            return quote_spanned!(inside(expr)=> &(#(#members,)*));
+        }
+        _ => {}
+    }
     let mut group = Group::new(Delimiter::Parenthesis, expr.to_token_stream());
     group.set_span(inside(&expr.to_token_stream().into_iter().last()));
     quote_spanned!(inside(expr)=> &#group)

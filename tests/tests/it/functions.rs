@@ -348,6 +348,24 @@ async fn a_slow_bulk_call_keeps_its_leases_and_a_dropped_one_is_a_crash() {
     assert_eq!(again, [(); 3].map(|()| set_aside("outcome_unknown")));
 }
 
+#[tokio::test]
+async fn a_tuple_borrows_its_members_and_names_the_same_record_as_its_value() {
+    struct Auth {
+        tenant: String,
+        user: String,
+    }
+    #[idempotent_fn(name = "greet", key = (id, (auth.user, 1)), scope = (auth.tenant, auth.user), fingerprint = none)]
+    async fn greet(auth: Auth, id: String) -> Result<String, Error> {
+        Ok(id + &auth.tenant + &auth.user)
+    }
+    let idem = Idempotency::memory();
+    let auth = Auth { tenant: "t".into(), user: "u".into() };
+    assert_eq!(idem.scope(greet(auth, "k".into())).await.unwrap(), "ktu");
+    let by_value = idem.operation("greet").scope(&("t", "u"));
+    let again = by_value.once(&("k", ("u", 1)), async { String::new() }).await;
+    assert_eq!(again.unwrap(), Outcome::Replayed("ktu".into()));
+}
+
 /// Stored records depend on these bytes.
 #[tokio::test]
 async fn golden_vectors() {
