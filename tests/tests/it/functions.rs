@@ -334,17 +334,24 @@ pub async fn batches(store: impl Store + Clone) {
 
 #[tokio::test]
 async fn a_slow_bulk_call_keeps_its_leases_and_a_dropped_one_is_a_crash() {
-    let (store, idem) = Hooked::over(MemoryStore::new());
-    let operation = idem.operation("slow").lease(Duration::from_millis(30));
+    let shared = MemoryStore::new();
+    let (store, idem) = Hooked::over(shared.clone());
+    let operation = idem.operation("slow").lease(Duration::from_millis(900));
     let hung = operation.batch(
         0..3,
         |n| *n,
         async |_| std::future::pending::<Vec<Result<(), Failure>>>().await,
     );
-    tokio::select! { _ = hung => unreachable!(), () = idem_tests::until("renewals", async || store.calls() >= 9) => {} }
-    let again = operation
-        .batch(0..3, |n| *n, async |_| -> Vec<Result<(), Failure>> { unreachable!() })
-        .await;
+    let rival = Idempotency::new(shared).operation("slow").wait(Duration::ZERO);
+    let never = async |_: Vec<i32>| -> Vec<Result<(), Failure>> { unreachable!() };
+    let past_the_first_lease = async {
+        // A claim and four renewals for each item. Renewals are a third of a lease apart.
+        idem_tests::until("renewals", async || store.calls() >= 3 * 5).await;
+        rival.batch(0..3, |n| *n, never).await
+    };
+    let seen = tokio::select! { _ = hung => unreachable!(), seen = past_the_first_lease => seen };
+    assert_eq!(seen, [(); 3].map(|()| Err(Failure::Refused("in_progress", true))));
+    let again = operation.batch(0..3, |n| *n, never).await;
     assert_eq!(again, [(); 3].map(|()| set_aside("outcome_unknown")));
 }
 
@@ -354,7 +361,7 @@ async fn a_tuple_borrows_its_members_and_names_the_same_record_as_its_value() {
         tenant: String,
         user: String,
     }
-    #[idempotent_fn(name = "greet", key = (id, (auth.user, 1)), scope = (auth.tenant, auth.user), fingerprint = none)]
+    #[idempotent_fn(name = "greet", key = (id, (auth.user, 1)), scope = (auth.tenant, auth.user), fingerprint = none, on_error = retry)]
     async fn greet(auth: Auth, id: String) -> Result<String, Error> {
         Ok(id + &auth.tenant + &auth.user)
     }

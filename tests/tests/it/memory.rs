@@ -96,8 +96,13 @@ async fn a_value_written_over_an_expired_one_is_not_evicted_with_it() {
 #[tokio::test]
 async fn tokens_count_against_the_budget() {
     let idem = Idempotency::new(MemoryStore::with_budget(1000));
-    until("a refusal", async || idem.issue_token(&1, Duration::from_secs(3600)).await.is_err())
-        .await;
+    let issue = || idem.issue_token(&1, Duration::from_secs(3600));
+    issue().await.unwrap();
+    let mut refusals = Vec::new();
+    for _ in 0..5 {
+        refusals.extend(issue().await.err().map(|error| error.code()));
+    }
+    assert_eq!(refusals, ["store_unavailable"; 3]);
 }
 
 /// Each round lasts until the sweeper has moved the values, so the next finds them in the cache.
@@ -109,7 +114,7 @@ async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
     for _ in 0..20 {
         let used = store.used();
         store.write(Write::replace(marker, "", vec![0; 10_000], Duration::ZERO)).await.unwrap();
-        while store.used() > used + 5000 {
+        loop {
             let (old, new) = (version.to_string(), (version + 1).to_string());
             version += 1;
             assert_eq!(
@@ -118,8 +123,11 @@ async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
             );
             assert_eq!(store.peek(id).unwrap(), new);
             assert_eq!(store.read(id).await.unwrap().unwrap().value, new);
+            if store.used() <= used + 5000 {
+                break;
+            }
         }
         let ids = store.scan(None).await.unwrap().ids;
-        assert!(version == 0 || ids.iter().filter(|listed| **listed == id).count() == 1);
+        assert_eq!(ids.iter().filter(|listed| **listed == id).count(), 1);
     }
 }

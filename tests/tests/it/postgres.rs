@@ -280,6 +280,19 @@ async fn a_result_that_is_refused_for_good_fails_no_neighbour() {
 }
 
 #[tokio::test]
+async fn a_commit_with_no_answer_is_unknown_and_its_retry_takes_effect_once() {
+    let database = database().await;
+    let relay = Relay::to(database.port);
+    let idem = Idempotency::connect(&database.url_at(relay.port)).await.unwrap();
+    for (key, cut) in [(1, Cut::Before), (2, Cut::After)] {
+        relay.once("COMMIT", cut);
+        assert_eq!(code(book(&idem, key, "SELECT 1").await.unwrap_err()), "commit_unknown");
+        book(&idem, key, "SELECT 1").await.unwrap();
+        assert_eq!(database.count("booked").await, i64::from(key));
+    }
+}
+
+#[tokio::test]
 async fn a_missing_right_is_no_outage() {
     let database = database().await;
     drop(Idempotency::connect(&database.url).await.unwrap());
