@@ -1,5 +1,6 @@
 //! Records in a table of Postgres, MySQL, MariaDB or SQLite.
 
+mod begin;
 mod connections;
 pub(crate) mod database;
 pub(crate) mod dialect;

@@ -1,19 +1,15 @@
 //! A claim written, completed and committed in the body's own transaction.
 
-use std::any::{Any, TypeId};
-use std::pin::pin;
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use futures_util::future::{Either, select};
 use sqlx::pool::PoolConnection;
 use sqlx::{Result, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
 
-use super::SqlStore;
 use super::database::{Argument, Driver, Statement};
 use super::dialect::Dialect;
 use super::failure::{Failure, unapplied};
@@ -21,124 +17,14 @@ use super::role::Role;
 use super::session::{self, Route, Session};
 use super::table::Table;
 use crate::Id;
-use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
+use crate::store::transaction::{Reply, RolledBack, Transaction};
 use crate::store::{Entry, FailureKind, StoreError, Write};
 
-/// How long a call waits for a body's connection before it asks whether it needs one.
-const PATIENCE: Duration = Duration::from_millis(20);
+/// The SQLSTATE of a statement that needs a transaction, and has none.
 const NO_ACTIVE_TRANSACTION: &str = "25P01";
 
-impl<DB: Driver> Transactions for SqlStore<DB> {
-    fn connection(&self) -> TypeId {
-        TypeId::of::<DB::Connection>()
-    }
-
-    fn begin(&self, claim: Write) -> Reply<'_, Began> {
-        Box::pin(async move { begin(&self.table, &claim).await })
-    }
-}
-
-/// What a claim's row was seen to hold.
-enum Row {
-    Absent,
-    /// It has expired, or is what the claim may replace.
-    Replaceable,
-    Taken(Began),
-}
-
-async fn look<DB: Driver>(
-    table: &Table<DB>,
-    sql: String,
-    claim: &Write,
-) -> Result<Row, StoreError> {
-    Ok(match table.select(sql, claim.id).await? {
-        Ok(None) => Row::Absent,
-        Ok(Some(row)) if session::is_live(&row) && Some(&row.value) != claim.over.as_ref() => {
-            Row::Taken(Began::Held(row.value))
-        }
-        Ok(Some(_)) => Row::Replaceable,
-        Err(error) if Failure::of(&error) == Failure::Conflict => Row::Taken(Began::Busy),
-        Err(error) => return Err(unapplied(error)),
-    })
-}
-
-/// Nothing is committed here, whatever fails.
-async fn begin<DB: Driver>(table: &Arc<Table<DB>>, claim: &Write) -> Result<Began, StoreError> {
-    let mut replaces = claim.over.is_some();
-    let mut probe = table.sql.probe();
-    for has_tried in [false, true, true] {
-        if let Some(sql) = if has_tried { Some(table.sql.select(1)) } else { probe.take() } {
-            let has_row = match look(table, sql, claim).await? {
-                Row::Taken(began) => return Ok(began),
-                row => matches!(row, Row::Replaceable),
-            };
-            // The right statement was tried, and so it met an open transaction.
-            if has_tried && has_row == replaces {
-                break;
-            }
-            replaces = has_row;
-        }
-        if let Some(began) = try_claim(table, claim, replaces).await? {
-            return Ok(began);
-        }
-    }
-    Ok(Began::Busy)
-}
-
-/// Opens a transaction and writes `claim` in it, unless the row is not as `replaces` expects.
-async fn try_claim<DB: Driver>(
-    table: &Arc<Table<DB>>,
-    claim: &Write,
-    replaces: bool,
-) -> Result<Option<Began>, StoreError> {
-    loop {
-        let was_idle = table.connections.bodies.num_idle() > 0;
-        let mut open = match acquire_unless_held(table, claim).await? {
-            Ok(open) => open,
-            Err(held) => return Ok(Some(held)),
-        };
-        match open.claim(claim, replaces).await {
-            Ok(true) => return Ok(Some(Began::Claimed(Box::new(open)))),
-            Ok(false) => {}
-            Err(error) => match Failure::of(&error) {
-                Failure::Conflict => {}
-                // The idle connections lead to a demoted primary. Each is closed in its turn.
-                Failure::ReadOnly if was_idle => continue,
-                _ => return Err(unapplied(error)),
-            },
-        }
-        open.end(false).await.map_err(StoreError::refused)?;
-        return Ok(None);
-    }
-}
-
-/// Takes one of the bodies' connections, or gives what the row holds: a replay must not wait for the
-/// bodies that have them all.
-async fn acquire_unless_held<DB: Driver>(
-    table: &Arc<Table<DB>>,
-    claim: &Write,
-) -> Result<Result<Open<DB>, Began>, StoreError> {
-    let mut acquired = pin!(async {
-        let turn = table.turn().await;
-        let connection = table.connections.bodies.acquire().await.map_err(StoreError::refused)?;
-        Ok(Ok(Open::new(table, connection, turn)))
-    });
-    if let Ok(open) = timeout(PATIENCE, &mut acquired).await {
-        return open;
-    }
-    match select(acquired, pin!(look(table, table.sql.select(1), claim))).await {
-        Either::Left((open, look)) => {
-            // Dropping a statement closes its connection.
-            _ = timeout(PATIENCE, look).await;
-            open
-        }
-        Either::Right((Ok(Row::Taken(held @ Began::Held(_))), _)) => Ok(Err(held)),
-        Either::Right((_, acquired)) => acquired.await,
-    }
-}
-
 /// A body's transaction. Unless it ends cleanly, its connection is closed, which rolls it back.
-struct Open<DB: Driver> {
+pub(super) struct Open<DB: Driver> {
     table: Arc<Table<DB>>,
     /// `None` once the transaction has ended.
     connection: Option<PoolConnection<DB>>,
@@ -169,7 +55,7 @@ fn after_body(error: sqlx::Error) -> StoreError {
 }
 
 impl<DB: Driver> Open<DB> {
-    fn new(
+    pub(super) fn new(
         table: &Arc<Table<DB>>,
         connection: PoolConnection<DB>,
         turn: Option<OwnedSemaphorePermit>,
@@ -194,7 +80,7 @@ impl<DB: Driver> Open<DB> {
         })
     }
 
-    async fn claim(&mut self, claim: &Write, replaces: bool) -> Result<bool> {
+    pub(super) async fn claim(&mut self, claim: &Write, replaces: bool) -> Result<bool> {
         let is_open = Arc::clone(&self.is_open);
         let mut session = self.session()?;
         let begin = SqlStr::from_static(session.sql.begin());
@@ -235,7 +121,7 @@ impl<DB: Driver> Open<DB> {
     }
 
     /// Commits or rolls back, and gives the connection back if it is as the transaction found it.
-    async fn end(&mut self, commits: bool) -> Result<()> {
+    pub(super) async fn end(&mut self, commits: bool) -> Result<()> {
         self.is_open.store(false, SeqCst);
         let (table, has_changed_role) = (Arc::clone(&self.table), self.has_changed_role);
         let mut session = self.session()?;
