@@ -105,6 +105,17 @@ impl App {
             .await;
     }
 
+    /// Sends the first request, and hangs up while its body runs. The body goes on once the server
+    /// has dropped the request.
+    pub async fn hang_up_on_first_run(&self, path: &str, key: &str) {
+        self.world.hold(1);
+        let first = self.post(path, key).spawn();
+        self.world.started(1).await;
+        first.abort();
+        self.has_requests(0).await;
+        self.world.release();
+    }
+
     pub fn runs(&self) -> usize {
         self.world.runs()
     }

@@ -56,12 +56,7 @@ async fn a_function_uses_its_routers_store_even_after_a_hang_up() {
         let protected = post(plain).layer(idem.protect(Callers::global()));
         let route = if is_protected { protected } else { post(annotated) };
         let app = App::serve(&idem, Router::new().route("/pay", route)).await;
-        app.world.hold(1);
-        let first = app.post("/pay", "k").spawn();
-        app.world.started(1).await;
-        first.abort();
-        app.has_requests(0).await;
-        app.world.release();
+        app.hang_up_on_first_run("/pay", "k").await;
         assert_eq!(app.post("/pay", "k").await.text(), "2");
         assert_eq!(idem.scope(ship(&app.world, 1)).await.unwrap(), 2);
     }

@@ -75,12 +75,7 @@ mod cases {
 
     pub async fn a_client_that_hangs_up_gets_the_answer_on_its_retry(store: impl Store) {
         let app = App::serve(&Idempotency::new(store), pay(counted!())).await;
-        app.world.hold(1);
-        let first = app.post("/pay", "k").spawn();
-        app.world.started(1).await;
-        first.abort();
-        app.has_requests(0).await;
-        app.world.release();
+        app.hang_up_on_first_run("/pay", "k").await;
 
         let retry = app.post("/pay", "k").await;
         assert_eq!((retry.text(), retry.is_replay(), app.runs()), ("1", true, 1));

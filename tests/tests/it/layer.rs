@@ -47,12 +47,7 @@ async fn it_gives_every_unsafe_method_the_contract() {
 #[tokio::test]
 async fn a_hang_up_cannot_cancel_it() {
     let (_, app) = serve(|idem| idem.protect(Callers::global())).await;
-    app.world.hold(1);
-    let first = app.post("/pay", "k").spawn();
-    app.world.started(1).await;
-    first.abort();
-    app.has_requests(0).await;
-    app.world.release();
+    app.hang_up_on_first_run("/pay", "k").await;
     assert_eq!((app.post("/pay", "k").await.text(), app.runs()), ("1", 1));
 }
 
