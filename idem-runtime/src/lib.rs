@@ -19,45 +19,37 @@
 #![cfg_attr(not(feature = "axum"), allow(dead_code))]
 
 pub mod admin;
-mod ambient;
-mod attempt;
-mod connect;
-#[doc(hidden)]
+#[cfg(feature = "axum")]
+mod axum;
+mod backends;
+mod call;
 mod engine;
-mod error;
-mod fairness;
-#[doc(hidden)]
-mod front;
-#[doc(hidden)]
 mod function;
 mod guards;
 #[cfg(feature = "axum")]
 pub mod http;
-mod idempotency;
 mod identity;
-mod json;
-mod limits;
-mod observe;
-#[cfg(any(feature = "aide", feature = "utoipa"))]
-pub mod openapi;
-mod shape;
-#[cfg(feature = "sql")]
-pub mod sql;
 pub mod store;
 
-pub use attempt::{Attempt, Recovery};
-pub use error::{Error, SetupError};
-#[doc(inline)]
-pub use function::{Operation, Outcome};
-pub use guards::{Lock, Moved, StateMachine, Versioned};
-#[cfg(feature = "axum")]
-pub use http::{CallerBlind, NoEffect};
 #[cfg(feature = "axum")]
 pub use idem_macros::idempotent;
 pub use idem_macros::idempotent_fn;
-pub use idempotency::Idempotency;
-pub use identity::Id;
-pub use limits::Limits;
+
+#[cfg(feature = "axum")]
+pub use crate::axum::blind::CallerBlind;
+#[cfg(any(feature = "aide", feature = "utoipa"))]
+pub use crate::axum::openapi;
+pub use crate::call::attempt::{Attempt, Recovery};
+pub use crate::call::handle::Idempotency;
+pub use crate::engine::{Error, Limits};
+pub use crate::function::{Operation, Outcome};
+#[cfg(feature = "sql")]
+pub use crate::guards::sql;
+pub use crate::guards::{Lock, Moved, StateMachine, Versioned};
+#[cfg(feature = "axum")]
+pub use crate::http::NoEffect;
+pub use crate::identity::{Id, InvalidId};
+pub use crate::store::SetupError;
 
 #[doc(hidden)]
 #[path = "private.rs"]

@@ -6,14 +6,14 @@ pub use std::{any::type_name_of_val, boxed::Box, cmp::min, future::Future, time:
 
 pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
+pub use crate::call::options::{Fingerprint, Grant, Key, Options};
 pub use crate::engine::{OnCrash, Policy};
-pub use crate::front::{Fingerprint, Grant, Key, Options};
 pub use crate::function::{Arguments, Fallback, Fallible, call, retry, scope_of_named};
-#[cfg(feature = "axum")]
-pub use crate::http::{detach::*, extract::*, handler::*};
 pub use crate::identity::{Json, Scope, Value};
 use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};
+#[cfg(feature = "axum")]
+pub use crate::{axum::extract::*, axum::handler::*, http::detach::*};
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be serialized, so it cannot identify a call",
@@ -28,11 +28,11 @@ pub trait Identifies {
 #[diagnostic::do_not_recommend]
 impl<T: serde::Serialize + ?Sized> Identifies for T {
     fn value(&self) -> Result<Value<'static>, Error> {
-        Value::of(self)
+        Ok(Value::of(self)?)
     }
 
     fn json(&self) -> Result<Json, Error> {
-        Json::of(self)
+        Ok(Json::of(self)?)
     }
 }
 

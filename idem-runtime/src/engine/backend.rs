@@ -8,46 +8,11 @@ use futures_util::future::poll_immediate;
 
 use super::settlement::without_result;
 use super::single_flight::Observed;
+use super::store_metrics::StoreCall;
 use super::{Engine, SharedTransaction};
-use crate::store::transaction::{Began, Reply, RolledBack, Transaction, Transactions};
-use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
-use crate::{Error, Id, observe};
-
-/// [`Store`], as a trait object.
-pub(crate) trait Backend: Send + Sync {
-    fn write(&self, write: Write) -> Reply<'_, Option<Bytes>>;
-    fn read(&self, id: Id) -> Reply<'_, Option<Entry>>;
-    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page>;
-    fn check(&self) -> Reply<'_, Vec<Finding>>;
-    fn peek(&self, id: Id) -> Option<Bytes>;
-    fn transactions(&self) -> Option<&dyn Transactions>;
-}
-
-impl<S: Store> Backend for S {
-    fn write(&self, write: Write) -> Reply<'_, Option<Bytes>> {
-        Box::pin(Store::write(self, write))
-    }
-
-    fn read(&self, id: Id) -> Reply<'_, Option<Entry>> {
-        Box::pin(Store::read(self, id))
-    }
-
-    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
-        Box::pin(Store::scan(self, after))
-    }
-
-    fn check(&self) -> Reply<'_, Vec<Finding>> {
-        Box::pin(Store::check(self))
-    }
-
-    fn peek(&self, id: Id) -> Option<Bytes> {
-        Store::peek(self, id)
-    }
-
-    fn transactions(&self) -> Option<&dyn Transactions> {
-        Store::transactions(self)
-    }
-}
+use crate::store::transaction::{Began, Reply, RolledBack, Transaction};
+use crate::store::{Entry, StoreError, Write};
+use crate::{Error, Id};
 
 impl Engine {
     /// Returns the record in the way, if any. Meeting the very value written is success: an
@@ -116,7 +81,7 @@ impl Engine {
         name: &'static str,
         mut call: Reply<'_, T>,
     ) -> Result<T, StoreError> {
-        let timer = observe::StoreCall::start();
+        let timer = StoreCall::start();
         let limit = self.limits.store_timeout;
         let reply = match poll_immediate(&mut call).await {
             Some(reply) => reply,

@@ -22,7 +22,7 @@ impl Cache {
         let results = moka::sync::Cache::builder()
             .max_capacity(64 << 20)
             .weigher(weigh)
-            .time_to_live(time.min(crate::limits::CENTURY))
+            .time_to_live(time.min(crate::engine::limits::CENTURY))
             .build_with_hasher(Default::default());
         Self { results: Some(results) }
     }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::{
     Begun, Call, Claim, Engine, Format1, Front, OnCrash, Policy, Record, Request, SharedTransaction,
 };
-use crate::fairness::Caller;
+use crate::identity::Caller;
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
 

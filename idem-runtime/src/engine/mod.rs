@@ -10,15 +10,21 @@
 //! which to run its body. A token is a key that starts out freed. A lock is a key that always ends
 //! freed, and its count of attempts is the fencing number.
 
+#![expect(missing_docs, reason = "it is public only for generated code")]
+
 mod backend;
 mod cache;
 mod claim;
+mod error;
 mod lease_keeper;
+pub(crate) mod limits;
 mod lock;
 mod lock_queue;
 mod record;
 mod settlement;
 mod single_flight;
+mod store_metrics;
+mod usage;
 
 use std::any::TypeId;
 use std::sync::Arc;
@@ -30,14 +36,17 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use self::cache::Cache;
 use self::claim::Vacancy;
 pub(crate) use self::claim::{Claim, SharedTransaction};
+pub use self::error::Error;
 pub(crate) use self::lease_keeper::LeaseKeeper;
+pub use self::limits::Limits;
 use self::lock_queue::LockQueues;
 pub(crate) use self::record::{Format, Front, Record, Request, Seed};
 use self::single_flight::{Follower, Leader, Observed, SingleFlight};
-use crate::fairness::{Caller, Share, Usage};
-use crate::limits::{CENTURY, positive};
+use self::usage::{Share, Usage};
+use crate::Id;
+use crate::engine::limits::{CENTURY, positive};
+use crate::identity::Caller;
 use crate::store::{Entry, Store, StoreError, Write};
-use crate::{Error, Id, Limits};
 
 /// How an operation treats its keys.
 #[derive(Clone, Copy, Debug)]
@@ -184,7 +193,7 @@ impl Call<'_> {
 
 #[derive(Clone)]
 pub(crate) struct Engine {
-    pub(crate) store: Arc<dyn backend::Backend>,
+    pub(crate) store: Arc<dyn crate::store::boxed::Backend>,
     local: Arc<Local>,
     pub(crate) cache: Cache,
     pub(crate) limits: Limits,
@@ -210,7 +219,12 @@ impl Engine {
             unsaved: Usage::new("idem_unsaved"),
             buffered: Usage::new("idem_buffered_bytes"),
         });
-        Self { store: Arc::new(store), local, cache: Cache::default(), limits: Limits::default() }
+        Self {
+            store: crate::store::BoxedStore::new(store).0,
+            local,
+            cache: Cache::default(),
+            limits: Limits::default(),
+        }
     }
 
     /// Claims the call's key, or waits for the result of the call that did.

@@ -1,5 +1,7 @@
 //! The default fingerprint of a function.
 
+#![expect(missing_docs, reason = "it is public only for generated code")]
+
 use serde::Serialize;
 
 use crate::Error;
@@ -21,7 +23,7 @@ pub trait Argument {
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + ?Sized> Argument for T {
     fn write(&self, out: &mut Json) -> Result<(), Error> {
-        out.write(self)
+        Ok(out.write(self)?)
     }
 }
 

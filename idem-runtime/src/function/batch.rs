@@ -15,10 +15,10 @@ use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::{Arguments, Operation, Outcome, Results, ending, replay};
+use crate::Error;
+use crate::call::observe;
+use crate::call::options::{Ending, Input};
 use crate::engine::{Begun, Call, Claim, LeaseKeeper, Policy};
-use crate::front::{Ending, Input};
-use crate::identity::Value;
-use crate::{Error, observe};
 
 impl Operation {
     /// Runs `bulk` once, on the items whose keys are new, and returns each item's outcome in order.
@@ -51,8 +51,12 @@ impl Operation {
     {
         let (engine, span) = (&self.idem.0.engine, observe::span(&self.name));
         let items: Vec<I> = items.into_iter().collect();
-        let options =
-            |item| self.options(Value::of(&key(item)), Some(Arguments::default().and(item).json()));
+        let options = |item| {
+            self.options(
+                crate::call::options::evaluate(&key(item)),
+                Some(Arguments::default().and(item).json()),
+            )
+        };
         let options: Vec<_> = items.iter().map(options).collect();
         let input =
             |options| Input { idem: &self.idem, operation: &self.name, options, source: &() };

@@ -10,6 +10,7 @@ mod name;
 mod operation;
 mod probe;
 mod returns;
+mod step;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -23,8 +24,9 @@ pub use self::probe::Fallback;
 pub(crate) use self::returns::Results;
 use self::returns::Returns;
 pub use self::returns::{Fallible, retry};
-use crate::front::{Admission, Ending, Grant, Input, Options, Payload, Source};
-use crate::{Error, Id, Idempotency, ambient, observe};
+use crate::call::options::{Admission, Ending, Grant, Input, Options, Payload, Source};
+use crate::call::{ambient, observe};
+use crate::{Error, Id, Idempotency};
 
 const OK: u8 = 3;
 const ERR: u8 = 4;

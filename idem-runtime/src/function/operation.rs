@@ -8,9 +8,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Arguments, Results};
+use crate::call::options::{Evaluated, Fingerprint, Key, Options};
 use crate::engine::{OnCrash, Policy};
-use crate::front::{Evaluated, Fingerprint, Key, Options};
-use crate::identity::{Json, Scope, Value};
+use crate::identity::{Json, Scope};
 use crate::{Error, Idempotency};
 
 /// A result, and whether this call is the one that made it.
@@ -75,7 +75,7 @@ impl Idempotency {
 impl Operation {
     /// Gives each value of `scope` its own keys.
     pub fn scope(self, scope: &(impl Serialize + ?Sized)) -> Self {
-        Self { scope: Some(Value::of(scope)), ..self }
+        Self { scope: Some(crate::call::options::evaluate(scope)), ..self }
     }
 
     /// Refuses a retry whose `argument` differs, as for a function of that one argument.
@@ -133,7 +133,7 @@ impl Operation {
         T: Serialize + DeserializeOwned,
         E: From<Error>,
     {
-        let options = self.options(Value::of(key), self.fingerprint.clone());
+        let options = self.options(crate::call::options::evaluate(key), self.fingerprint.clone());
         super::run(&self.idem, &self.name, &options, &(), Results::RETRY, |_| body.map(Some))
             .await?
             .transpose()

@@ -2,6 +2,8 @@
 //!
 //! An inherent method wins where its bound holds. Elsewhere the call goes to [`Fallback`].
 
+#![expect(missing_docs, reason = "it is public only for generated code")]
+
 use std::marker::PhantomData;
 
 use super::returns::{Codec, Equal, Stored};

@@ -1,5 +1,7 @@
 //! What idem needs of a function's return type.
 
+#![expect(missing_docs, reason = "it is public only for generated code")]
+
 use std::mem::discriminant;
 
 use serde::Serialize;
@@ -7,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::probe::Probe;
 use crate::Error;
-use crate::shape::Shape;
+use crate::identity::Shape;
 
 /// How results are stored, and which errors free the key instead.
 #[derive(Debug)]

@@ -13,12 +13,13 @@ use http_body_util::{BodyExt, LengthLimitError};
 
 use super::head::Head;
 use super::{body, problem};
+use crate::call::{ambient, observe};
 use crate::engine::Buffer;
-use crate::{Error, Idempotency, ambient, observe};
+use crate::{Error, Idempotency};
 
 /// Gives `head` the request's body, whose size is limited already, and leaves the request able to
 /// give it again.
-pub(super) fn buffer_in_place<'r>(
+pub(crate) fn buffer_in_place<'r>(
     request: &'r mut Request,
     head: &'r mut Head,
 ) -> BoxFuture<'r, Result<(), Unread>> {
@@ -71,7 +72,7 @@ fn store(head: &Head) -> Option<&Idempotency> {
 }
 
 /// Why a request's body was not read.
-pub(super) enum Unread {
+pub(crate) enum Unread {
     NoRoom(Error),
     Failed(axum::Error),
 }
@@ -84,12 +85,12 @@ impl Unread {
         causes.any(|cause| cause.downcast_ref().is_some_and(&is_it))
     }
 
-    pub(super) fn is_too_large(&self) -> bool {
+    pub(crate) fn is_too_large(&self) -> bool {
         self.has_cause(|_: &LengthLimitError| true)
     }
 
     /// A failure is rejected in the words of axum's own extractors.
-    pub(super) fn reject(self, head: &Head) -> Response {
+    pub(crate) fn reject(self, head: &Head) -> Response {
         let status = if self.is_too_large() {
             StatusCode::PAYLOAD_TOO_LARGE
         } else if self.has_cause(|cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut) {

@@ -3,8 +3,8 @@
 use super::headers::{Headers, Role};
 use super::ignored::{BUILT_IN, Ignored};
 use crate::Id;
-use crate::fairness::Caller;
-use crate::front::{Input, Key};
+use crate::call::options::{Input, Key};
+use crate::identity::Caller;
 use crate::identity::{ANY, Digest, Hasher};
 
 /// A digest of what is bound, salted with the record's id so that equal credentials cannot be

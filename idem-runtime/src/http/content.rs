@@ -11,8 +11,8 @@ use futures_util::{FutureExt, stream};
 
 use crate::Error;
 use crate::engine::Format;
+use crate::identity::json::{self, Equality};
 use crate::identity::{Digest, Hasher};
-use crate::json::{self, Equality};
 
 /// How the body was read. Hashed before it, so that no form can pass for another.
 enum Reading {

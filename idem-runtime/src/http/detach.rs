@@ -1,5 +1,7 @@
 //! Keeps a request from being cancelled between its claim and its save, as when its client hangs up.
 
+#![expect(missing_docs, reason = "it is public only for generated code")]
+
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -12,8 +14,9 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
-use super::handler::HandlerResponse;
-use crate::{Idempotency, ambient};
+use crate::Idempotency;
+use crate::axum::handler::HandlerResponse;
+use crate::call::ambient;
 
 /// Polls a future in place, and moves it to a task of its own if it is dropped unfinished.
 ///
@@ -56,7 +59,7 @@ impl Accept {
     }
 
     /// Sleeps until the time has come, and then sets `is_due`.
-    pub(super) fn alarm(&self) -> BoxFuture<'_, ()> {
+    pub(crate) fn alarm(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
             sleep_until(self.at).await;
             self.is_due.store(true, Relaxed);

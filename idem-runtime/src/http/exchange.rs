@@ -18,14 +18,15 @@ use super::head::Head;
 use super::no_effect::Marker;
 use super::recording::Recording;
 use super::{Problem, caller, encoding, format1, handover, problem, recording, stream};
+use crate::call::options::{Admission, Ending, Grant, Input, Options};
+use crate::call::{ambient, observe};
 use crate::engine::{Buffer, LeaseKeeper};
-use crate::front::{Admission, Ending, Grant, Input, Options};
-use crate::{Error, Idempotency, ambient, observe};
+use crate::{Error, Idempotency};
 
 /// How a body ended, before its response is recorded.
-pub(super) type Unrecorded = Ending<Response, ()>;
+pub(crate) type Unrecorded = Ending<Response, ()>;
 
-pub(super) struct Exchange<'a> {
+pub(crate) struct Exchange<'a> {
     head: &'a Head,
     options: &'a Options,
     accept: Option<Accept>,
@@ -34,12 +35,12 @@ pub(super) struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    pub(super) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
+    pub(crate) fn new(head: &'a Head, options: &'a Options, accept: Option<Accept>) -> Self {
         let span = observe::span(options.name.unwrap_or(&head.operation));
         Self { head, options, accept, is_layer: false, span }
     }
 
-    pub(super) fn of_layer(head: &'a Head, options: &'a Options) -> Self {
+    pub(crate) fn of_layer(head: &'a Head, options: &'a Options) -> Self {
         Self { is_layer: true, ..Self::new(head, options, None) }
     }
 
@@ -71,7 +72,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Lets the body run, or else answers in its place.
-    pub(super) fn admit(&self) -> BoxFuture<'_, Result<Grant<'a>, Response>> {
+    pub(crate) fn admit(&self) -> BoxFuture<'_, Result<Grant<'a>, Response>> {
         Box::pin(async {
             let idem = self.idem().map_err(|error| self.refuse(error))?;
             self.count_body(idem).map_err(|error| self.refuse(error))?;
@@ -118,7 +119,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Marks the body as started, and gives the means to poll it.
-    pub(super) fn supervise<'w>(&'w self, grant: &'w mut Grant<'_>) -> Supervisor<'w> {
+    pub(crate) fn supervise<'w>(&'w self, grant: &'w mut Grant<'_>) -> Supervisor<'w> {
         let has_claim = grant.claim.is_some();
         // Without a key, a 202 could never be followed by the result.
         let accept = self.accept.as_ref().filter(|_| grant.has_key).map(Accept::alarm);
@@ -126,7 +127,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Decides whether `response` is a failure that frees the key. In a transaction, just an `Err` is.
-    pub(super) fn judge(
+    pub(crate) fn judge(
         &self,
         response: Response,
         is_err: bool,
@@ -143,7 +144,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Records the response, ends the claim, and answers.
-    pub(super) fn conclude<'v>(
+    pub(crate) fn conclude<'v>(
         &'v self,
         mut grant: Grant<'v>,
         ending: Unrecorded,
@@ -192,7 +193,7 @@ impl<'a> Exchange<'a> {
         response.unwrap_or_else(|error| self.refuse(error))
     }
 
-    pub(super) fn refuse(&self, error: Error) -> Response {
+    pub(crate) fn refuse(&self, error: Error) -> Response {
         observe::refusal(&self.span, self.label(), &error);
         let idem = self.idem().ok();
         let mut problem = Problem::from(error);
@@ -218,7 +219,7 @@ impl<'a> Exchange<'a> {
 
 /// Polls the application's code in the request's span, and makes an interruption of a panic or of
 /// passing the time limit.
-pub(super) struct Supervisor<'w> {
+pub(crate) struct Supervisor<'w> {
     lease_keeper: LeaseKeeper<'w>,
     span: &'w Span,
     has_claim: bool,
@@ -227,7 +228,7 @@ pub(super) struct Supervisor<'w> {
 
 impl Supervisor<'_> {
     /// Gives `None` for an interruption.
-    pub(super) fn poll<T>(
+    pub(crate) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
         code: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,

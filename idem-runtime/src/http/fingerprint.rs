@@ -9,10 +9,10 @@ use super::head::Head;
 use super::headers::Role;
 use super::ignored::Ignored;
 use crate::Error;
+use crate::call::options::{Fingerprint, Input};
 use crate::engine::Format;
-use crate::front::{Fingerprint, Input};
+use crate::identity::json::Equality;
 use crate::identity::{Digest, Hasher};
-use crate::json::Equality;
 
 pub(super) fn digest(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error> {
     let options = input.options;

@@ -5,10 +5,10 @@ use super::content;
 use super::fingerprint::hash_path;
 use super::head::Head;
 use super::headers::Role;
+use crate::call::options::{Fingerprint, Input};
 use crate::engine::{Format, Request};
-use crate::front::{Fingerprint, Input};
+use crate::identity::json::Equality;
 use crate::identity::{ANY, Digest, Hasher};
-use crate::json::Equality;
 use crate::store::Write;
 use crate::{Error, Id};
 

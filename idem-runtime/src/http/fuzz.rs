@@ -6,7 +6,7 @@ use super::{content, key, recording};
 use crate::Id;
 use crate::engine::{Format, Record};
 use crate::identity::Hasher;
-use crate::json::{self, Equality};
+use crate::identity::json::{self, Equality};
 
 /// An accepted key means the same when quoted.
 pub fn key(input: &[u8]) {

@@ -16,14 +16,14 @@ use tokio::time::{Instant, sleep};
 use tracing::Span;
 
 use crate::Error;
+use crate::call::options::{Admission, Input};
 use crate::engine::Record;
-use crate::front::{Admission, Input};
 
 /// The longest that a handover is taken to last.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(super) struct Handover(Arc<Shared>);
+pub(crate) struct Handover(Arc<Shared>);
 
 struct Shared {
     /// The route that the layer is on, if it is inside a router.
@@ -36,7 +36,7 @@ struct Shared {
 
 /// The layer's side.
 impl Handover {
-    pub(super) fn offer(request: &mut Extensions) -> Self {
+    pub(crate) fn offer(request: &mut Extensions) -> Self {
         let handover = Self(Arc::new(Shared {
             route: request.get().cloned(),
             is_reached: AtomicBool::new(false),
@@ -47,16 +47,16 @@ impl Handover {
         handover
     }
 
-    pub(super) fn is_reached(&self) -> bool {
+    pub(crate) fn is_reached(&self) -> bool {
         self.0.is_reached.load(SeqCst)
     }
 
-    pub(super) async fn wanted(&self) {
+    pub(crate) async fn wanted(&self) {
         self.0.wanted.wait().await;
     }
 
     /// Lets the handler go on, or gives it the reason why it cannot.
-    pub(super) fn finish(&self, withdrawn: Result<(), Error>) {
+    pub(crate) fn finish(&self, withdrawn: Result<(), Error>) {
         _ = self.0.withdrawn.set(withdrawn);
     }
 }
@@ -65,7 +65,7 @@ impl Handover {
 impl Handover {
     /// Tells the layer around the request, if there is one, that it has reached a handler. An
     /// optional handler does not know yet whether it has a key.
-    pub(super) fn reach(request: &Extensions, is_optional: bool) -> Option<&Self> {
+    pub(crate) fn reach(request: &Extensions, is_optional: bool) -> Option<&Self> {
         let handover = request.get::<Self>().filter(|offer| !offer.was_forwarded(request))?;
         handover.0.is_reached.store(true, SeqCst);
         if !is_optional {
@@ -75,13 +75,13 @@ impl Handover {
     }
 
     /// Waits until the layer has withdrawn its claim.
-    pub(super) async fn accept(&self) -> Result<(), Error> {
+    pub(crate) async fn accept(&self) -> Result<(), Error> {
         _ = self.0.wanted.set(());
         self.0.withdrawn.wait().await.clone()
     }
 
     /// The handler has no key, so the layer's stays in force.
-    pub(super) fn decline(&self) {
+    pub(crate) fn decline(&self) {
         self.0.is_reached.store(false, SeqCst);
     }
 
@@ -98,7 +98,7 @@ impl Handover {
 
 /// Admits a call of the layer. A claim for another caller or request may be about to be withdrawn,
 /// for a handler to whose options the two do not conflict. So it is given a moment to go.
-pub(super) async fn admit<'a>(input: &Input<'a, '_>, span: &Span) -> Result<Admission<'a>, Error> {
+pub(crate) async fn admit<'a>(input: &Input<'a, '_>, span: &Span) -> Result<Admission<'a>, Error> {
     let mut admitted = input.admit(span).await;
     let mut deadline = None;
     let mut pause = Duration::from_millis(2);

@@ -11,36 +11,37 @@ use futures_util::FutureExt;
 use super::handover::Handover;
 use super::headers::{Headers, Role};
 use super::{caller, fingerprint, format1, key};
+use crate::call::ambient;
+use crate::call::options::{Input, Source};
 use crate::engine::{Buffer, Format, Front};
-use crate::fairness::Caller;
-use crate::front::{Input, Source};
+use crate::identity::Caller;
 use crate::identity::{Digest, Value};
-use crate::{Error, Id, Idempotency, ambient};
+use crate::{Error, Id, Idempotency};
 
 pub struct Head {
-    pub(super) method: Method,
+    pub(crate) method: Method,
     /// The method and the route's template, without the names of its parameters.
-    pub(super) operation: String,
+    pub(crate) operation: String,
     /// As the outermost router got it.
-    pub(super) sent: Uri,
+    pub(crate) sent: Uri,
     /// As the handler gets it, after any rewrite, and without the prefix that `nest` stripped.
-    pub(super) routed: Uri,
+    pub(crate) routed: Uri,
     /// Whether the route's template and `parameters` together give the whole path as routed.
-    pub(super) is_matched: bool,
-    pub(super) parameters: Option<RawPathParams>,
+    pub(crate) is_matched: bool,
+    pub(crate) parameters: Option<RawPathParams>,
     /// Where a service is nested, if it has no route to say so.
-    pub(super) mount: Option<NestedPath>,
-    pub(super) headers: Headers,
-    pub(super) body: Bytes,
+    pub(crate) mount: Option<NestedPath>,
+    pub(crate) headers: Headers,
+    pub(crate) body: Bytes,
     /// Counts `body` against the limit on buffered bytes.
-    pub(super) buffer: OnceLock<Buffer>,
-    pub(super) layered: Option<Idempotency>,
+    pub(crate) buffer: OnceLock<Buffer>,
+    pub(crate) layered: Option<Idempotency>,
     /// From a protecting layer around this call.
-    pub(super) handover: Option<Handover>,
+    pub(crate) handover: Option<Handover>,
 }
 
 impl Head {
-    pub(super) fn new(request: &mut Parts, key_length: usize, is_optional: bool) -> Box<Self> {
+    pub(crate) fn new(request: &mut Parts, key_length: usize, is_optional: bool) -> Box<Self> {
         let route = request.extensions.get().map(MatchedPath::as_str);
         let operation = operation(operation_method(&request.method), route.unwrap_or_default());
         let has_route = route.is_some();
@@ -67,19 +68,19 @@ impl Head {
         })
     }
 
-    pub(super) fn operation_method(&self) -> &str {
+    pub(crate) fn operation_method(&self) -> &str {
         operation_method(&self.method)
     }
 
     /// The operation, for metrics. A client can make up methods, and must not make up labels.
-    pub(super) fn label(&self) -> &str {
+    pub(crate) fn label(&self) -> &str {
         let is_standard =
             matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
                 || self.method.is_safe();
         if is_standard { &self.operation } else { "other" }
     }
 
-    pub(super) fn new_buffer(&self, idem: &Idempotency) -> Buffer {
+    pub(crate) fn new_buffer(&self, idem: &Idempotency) -> Buffer {
         idem.0.engine.buffer(caller::for_limits(&self.headers, &idem.0.ignored))
     }
 }

@@ -31,7 +31,7 @@ struct Header {
 }
 
 /// In order of role and name. Headers of one name keep their order.
-pub(super) struct Headers {
+pub(crate) struct Headers {
     /// What the ranges index. A copy is cheaper than a share in each header's own buffer.
     text: Vec<u8>,
     list: Vec<Header>,

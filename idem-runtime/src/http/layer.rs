@@ -22,13 +22,14 @@ use tower_service::Service;
 use super::buffering::buffer_in_place;
 use super::detach::DetachOnDrop;
 use super::exchange::{Exchange, Unrecorded};
-use super::handler::HandlerResponse;
 use super::handover::Handover;
 use super::head::Head;
+use crate::axum::handler::HandlerResponse;
+use crate::call::ambient;
+use crate::call::options::{Ending, Fingerprint, Key, Options};
 use crate::engine::Policy;
-use crate::front::{Ending, Fingerprint, Key, Options};
-use crate::identity::{Scope, Value};
-use crate::{Error, Idempotency, ambient};
+use crate::identity::Scope;
+use crate::{Error, Idempotency};
 
 type ScopeOf = Arc<dyn Fn(&Parts) -> Result<Scope, Error> + Send + Sync>;
 type Predicate = Arc<dyn Fn(&Response) -> bool + Send + Sync>;
@@ -40,7 +41,7 @@ pub struct Callers(ScopeOf);
 impl Callers {
     /// Each value that `scope` gives has its own keys. A `None` is bound to its credentials.
     pub fn by<T: Serialize>(scope: impl Fn(&Parts) -> T + Send + Sync + 'static) -> Self {
-        Self(Arc::new(move |parts| Value::of(&scope(parts)).map(Scope::Value)))
+        Self(Arc::new(move |parts| crate::call::options::evaluate(&scope(parts)).map(Scope::Value)))
     }
 
     /// Each key is bound to the host, headers and cookies of its first request, but for those

@@ -32,7 +32,7 @@ impl Problem {
         }
     }
 
-    pub(super) fn naming(self, bound: String) -> Self {
+    pub(crate) fn naming(self, bound: String) -> Self {
         Self { bound: Some(bound), ..self }
     }
 
@@ -74,7 +74,7 @@ impl IntoResponse for Problem {
     }
 }
 
-pub(super) fn document(status: StatusCode, code: &str, detail: &str, id: Option<Id>) -> Response {
+pub(crate) fn document(status: StatusCode, code: &str, detail: &str, id: Option<Id>) -> Response {
     let mut body = serde_json::json!({
         "type": format!("urn:idem:problem:{code}"),
         "title": status.canonical_reason(),
@@ -91,7 +91,7 @@ pub(super) fn document(status: StatusCode, code: &str, detail: &str, id: Option<
 }
 
 /// The answer while a body goes on past `accept_after`.
-pub(super) fn accepted() -> Response {
+pub(crate) fn accepted() -> Response {
     let detail =
         "The request is still running. Send it again, with the same key, to collect its result.";
     let body = axum::Json(serde_json::json!({ "code": "accepted", "detail": detail }));
@@ -120,7 +120,7 @@ impl Idempotency {
 }
 
 /// Renders a refusal, in the application's format if it has one.
-pub(super) fn render(idem: Option<&Idempotency>, problem: Problem) -> Response {
+pub(crate) fn render(idem: Option<&Idempotency>, problem: Problem) -> Response {
     let Some(render) = idem.and_then(|idem| idem.0.render.as_ref()) else {
         return problem.into_response();
     };

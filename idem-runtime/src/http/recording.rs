@@ -10,7 +10,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyStream, StreamBody};
 
 use super::{REPLAYED, body};
-use crate::front::Payload;
+use crate::call::options::Payload;
 use crate::{Error, Id};
 
 const RECORDED: u8 = 1;

@@ -15,9 +15,10 @@ use http_body::{Body as _, Frame};
 use tokio::sync::mpsc;
 
 use super::recording::{self, Recorder, Recording};
+use crate::Error;
+use crate::call::ambient;
+use crate::call::options::Payload;
 use crate::engine::{Buffer, Claim, LeaseKeeper};
-use crate::front::Payload;
-use crate::{Error, ambient};
 
 type FrameResult = Result<Frame<Bytes>, axum::Error>;
 

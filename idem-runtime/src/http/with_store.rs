@@ -6,7 +6,8 @@ use axum::http::Request;
 use tokio::task::futures::TaskLocalFuture;
 use tower_service::Service;
 
-use crate::{Idempotency, ambient};
+use crate::Idempotency;
+use crate::call::ambient;
 
 /// Gives this store to the routes added so far: to their handlers, and to the functions that those call.
 impl<S> tower_layer::Layer<S> for Idempotency {

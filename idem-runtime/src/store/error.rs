@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::error::BoxError;
-
 /// A store's failure: its kind, and whether the call may have taken effect all the same.
 #[derive(Clone, Debug)]
 pub struct StoreError {
@@ -84,4 +82,34 @@ impl std::error::Error for StoreError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         Some(&*self.cause)
     }
+}
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a store could not be opened or installed. It never holds the store's URL.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SetupError {
+    /// The URL is malformed.
+    #[error("invalid store URL: {0}")]
+    Url(String),
+    /// The URL needs a Cargo feature that is off.
+    #[error("this store URL needs the `{0}` feature of idem-runtime; turn it on in Cargo.toml")]
+    Feature(&'static str),
+    /// The server could not be reached, or refused the connection.
+    #[error("cannot open the store ({0}); check its address and credentials")]
+    Connect(#[source] StoreError),
+    /// The server cannot keep the promise as it is configured.
+    #[error("{0}")]
+    Unsuitable(String),
+    /// [`install`](crate::Idempotency::install) was called twice.
+    #[error("a store is already installed; call `install` once, or layer stores on routers")]
+    AlreadyInstalled,
+    /// [`install`](crate::Idempotency::install) or the opening of a shared store came after a call
+    /// had used the built-in store.
+    #[error(
+        "a call has already used the built-in memory store, and its key would run again in another; \
+         open and install the store before the first call, or in tests use `idem.scope(…)`"
+    )]
+    BuiltInUsed,
 }

@@ -7,32 +7,27 @@ use std::time::Duration;
 pub use bytes::Bytes;
 
 use crate::Id;
-use crate::fairness::Caller;
+use crate::identity::Caller;
 
-#[cfg(any(feature = "redis", feature = "sql"))]
-mod background;
+pub(crate) mod boxed;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
-#[cfg(feature = "moka")]
-mod memory;
-#[cfg(any(feature = "redis", feature = "sql"))]
-mod queue;
-#[cfg(feature = "redis")]
-mod redis;
-#[cfg(feature = "sql")]
-pub(crate) mod sql;
+pub(crate) mod fairness;
 #[doc(hidden)]
 pub(crate) mod transaction;
 pub(crate) mod usage;
 
-pub use self::error::{FailureKind, StoreError};
-#[cfg(feature = "redis")]
-pub use self::redis::{RedisBuilder, RedisStore};
-#[cfg(feature = "sql")]
-pub use self::sql::SqlStore;
+pub use self::boxed::BoxedStore;
+pub(crate) use self::error::BoxError;
+pub use self::error::{FailureKind, SetupError, StoreError};
+pub use crate::backends::connect;
 #[cfg(feature = "moka")]
-pub use memory::MemoryStore;
+pub use crate::backends::memory::MemoryStore;
+#[cfg(feature = "redis")]
+pub use crate::backends::redis::{RedisBuilder, RedisStore};
+#[cfg(feature = "sql")]
+pub use crate::backends::sql::SqlStore;
 
 /// A map from ids to bytes that expire, with one atomic conditional write.
 ///

@@ -22,7 +22,7 @@ pub(crate) fn may_use_built_in() -> bool {
 }
 
 #[cfg(any(feature = "redis", feature = "sql"))]
-pub(super) fn open_shared() -> Result<(), crate::SetupError> {
+pub(crate) fn open_shared() -> Result<(), crate::SetupError> {
     if decide(SHARED) { Ok(()) } else { Err(crate::SetupError::BuiltInUsed) }
 }
 

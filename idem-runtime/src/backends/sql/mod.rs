@@ -1,0 +1,182 @@
+//! Records in a table of Postgres, MySQL, MariaDB or SQLite.
+
+mod begin;
+mod connections;
+pub(crate) mod database;
+pub(crate) mod dialect;
+mod failure;
+mod open;
+mod role;
+mod rows;
+mod session;
+mod table;
+mod transaction;
+#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
+mod url;
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::time::sleep;
+
+use self::database::{Database, Driver};
+use self::rows::{RowCall, RowResult};
+use self::table::Table;
+use super::background;
+use super::queue::{self, Batch, Batches, Queue};
+use crate::Id;
+use crate::store::transaction::Transactions;
+use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
+
+/// The most rows in one statement.
+const MAX_ROWS: usize = 1000;
+/// How many batches may be on their way at once, so that one held up by a lock stops no other.
+const LANES: usize = 4;
+/// As many again for lone statements, and for the writes of locks.
+const MAX_OWN_CONNECTIONS: u32 = 3 * LANES as u32;
+const PURGE_EVERY: Duration = Duration::from_secs(60);
+
+/// Keeps records in the table `idem_records`. Clones share the pool.
+///
+/// The pool's connections go to `transaction` bodies. For its own statements the store opens more as it
+/// needs them, twelve at most, with the pool's settings.
+///
+/// ```no_run
+/// # use idem_runtime::{Idempotency, store::SqlStore};
+/// # async fn setup(pool: sqlx::AnyPool) -> Result<(), idem_runtime::SetupError> {
+/// Idempotency::new(SqlStore::open(pool).await?).install()?;
+/// # Ok(()) }
+/// ```
+pub struct SqlStore<DB: Database> {
+    table: Arc<Table<DB>>,
+    queue: Arc<Queue<RowCall, RowResult>>,
+}
+
+impl<DB: Database> SqlStore<DB> {
+    fn start(table: Table<DB>) -> Self {
+        let table = Arc::new(table);
+        let (queue, batches) = queue::new(table.lanes(), MAX_ROWS, |call| match call {
+            RowCall::Write(write) => write.value.len(),
+            RowCall::Read(_) => 0,
+        });
+        background::spawn((Arc::clone(&table), batches), serve);
+        background::spawn(Arc::downgrade(&table), purge_forever);
+        Self { table, queue: Arc::new(queue) }
+    }
+
+    /// Deletes the expired rows, a thousand at a time, and returns how many. The store does this
+    /// by itself every minute.
+    ///
+    /// # Errors
+    ///
+    /// The database failed.
+    pub async fn purge(&self) -> Result<u64, StoreError> {
+        self.table.purge().await
+    }
+
+    async fn call(&self, call: RowCall) -> RowResult {
+        // A batch that is on its way is lost with the runtime that it was sent from.
+        match self.queue.send(call.clone()).await {
+            Some(answer) => answer,
+            None => {
+                let answer = self.queue.send(call).await;
+                let answer = answer
+                    .unwrap_or_else(|| Err(StoreError::refused("the store's task has ended")));
+                answer.map_err(StoreError::into_uncertain)
+            }
+        }
+    }
+
+    /// Reads a record without waiting for SQLite's one writer.
+    async fn read_alone(&self, id: Id) -> RowResult {
+        let row = self.table.select(self.table.sql.select(1), id).await?;
+        Ok(row.map_err(failure::unapplied)?.filter(session::is_live))
+    }
+}
+
+fn serve<DB: Driver>(
+    (table, batches): &mut (Arc<Table<DB>>, Batches<RowCall, RowResult>),
+) -> BoxFuture<'_, ()> {
+    Box::pin(async {
+        while let Some(Batch { calls, responders, lane }) = batches.next().await {
+            let table = Arc::clone(table);
+            tokio::spawn(async move {
+                for (responder, answer) in responders.into_iter().zip(table.answer(calls).await) {
+                    _ = responder.send(answer);
+                }
+                drop(lane);
+            });
+        }
+    })
+}
+
+fn purge_forever<DB: Driver>(table: &mut Weak<Table<DB>>) -> BoxFuture<'_, ()> {
+    Box::pin(async {
+        loop {
+            // Spread out, so that processes which start together do not purge together.
+            sleep(PURGE_EVERY.mul_f32(rand::random_range(0.5..1.5))).await;
+            let Some(table) = table.upgrade() else { return };
+            match table.purge().await {
+                _ if table.connections.bodies.is_closed() => return,
+                Ok(_) => {}
+                Err(cause) => tracing::warn!(%cause, "cannot purge expired records"),
+            }
+        }
+    })
+}
+
+impl<DB: Database> Store for SqlStore<DB> {
+    async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
+        // So that a replay need not wait for a body that holds the whole database.
+        if self.table.is_held_by_body()
+            && write.over.is_none()
+            && let Some(entry) = Box::pin(self.read_alone(write.id)).await?
+        {
+            return Ok(Some(entry.value));
+        }
+        let found = if write.may_block {
+            Box::pin(self.table.answer_alone(write)).await?
+        } else {
+            self.call(RowCall::Write(write)).await?
+        };
+        Ok(found.map(|entry| entry.value))
+    }
+
+    async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
+        if self.table.is_held_by_body() {
+            return Box::pin(self.read_alone(id)).await;
+        }
+        self.call(RowCall::Read(id)).await
+    }
+
+    async fn scan(&self, after: Option<Bytes>) -> Result<Page, StoreError> {
+        let ids = self.table.ids(&after.unwrap_or_default(), false).await?;
+        Ok(Page {
+            next: ids.get(MAX_ROWS - 1).map(|last| Bytes::copy_from_slice(last.as_bytes())),
+            ids,
+        })
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.table.check().await
+    }
+
+    fn transactions(&self) -> Option<&dyn Transactions> {
+        Some(self)
+    }
+}
+
+impl<DB: Database> Clone for SqlStore<DB> {
+    fn clone(&self) -> Self {
+        Self { table: Arc::clone(&self.table), queue: Arc::clone(&self.queue) }
+    }
+}
+
+impl<DB: Database> fmt::Debug for SqlStore<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SqlStore").field(&self.table.sql.name).finish()
+    }
+}

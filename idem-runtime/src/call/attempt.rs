@@ -1,0 +1,142 @@
+//! What a body may know about its own run, and what it may say about an interrupted one.
+
+use std::collections::HashSet;
+use std::future::{Ready, ready};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use crate::call::options::Grant;
+use crate::engine::{Policy, Request, Seed};
+use crate::identity::Caller;
+use crate::identity::{Hasher, Value};
+use crate::{Id, Idempotency};
+
+/// This run of a body. Declare an argument of this type, and the attribute supplies it.
+///
+/// ```
+/// use idem_runtime::{Attempt, idempotent};
+///
+/// #[idempotent(on_crash = retry)]
+/// async fn pay(attempt: Attempt) -> String {
+///     format!("ask the provider, under the key {}", attempt.derive_key("charge"))
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Attempt(pub(crate) Arc<Shared>);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) idem: Idempotency,
+    pub(crate) policy: Policy,
+    pub(crate) key: String,
+    pub(crate) id: Id,
+    pub(crate) caller: Caller,
+    pub(crate) request: Request,
+    pub(crate) seed: Seed,
+    pub(crate) number: u64,
+    pub(crate) fence: Option<u64>,
+    pub(crate) is_in_transaction: bool,
+    pub(crate) has_derived_key: AtomicBool,
+    /// The steps that are running or have succeeded.
+    pub(crate) step_names: Mutex<HashSet<String>>,
+}
+
+impl Attempt {
+    pub(crate) fn new(grant: &Grant<'_>) -> Self {
+        let key = if grant.has_key { grant.key.clone() } else { Value::random() };
+        let (id, request, number) = match &grant.claim {
+            Some(claim) => (claim.id(), claim.request(), claim.attempt()),
+            None => (Id::from_bytes(rand::random()), Request::ANY, 1),
+        };
+        let claim = grant.claim.as_ref();
+        Self(Arc::new(Shared {
+            idem: grant.idem.clone(),
+            policy: grant.policy,
+            key: key.into_text(),
+            id,
+            caller: claim.map(|claim| claim.caller()).unwrap_or_default(),
+            request,
+            seed: claim.and_then(|claim| claim.seed()).unwrap_or(request),
+            number,
+            fence: grant.fence,
+            is_in_transaction: claim.is_some_and(|claim| claim.transaction().is_some()),
+            has_derived_key: AtomicBool::new(false),
+            step_names: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn has_derived_key(&self) -> bool {
+        self.0.has_derived_key.load(SeqCst)
+    }
+
+    /// The idempotency key. One that is not a string is given as JSON. Under `optional`, a call
+    /// without a key gets a random one.
+    pub fn key(&self) -> &str {
+        &self.0.key
+    }
+
+    /// The id of the key's record, as logs and refusals give it.
+    pub fn id(&self) -> Id {
+        self.0.id
+    }
+
+    /// 1 on the first run, and one more on each run that `on_error` or `on_crash` allows.
+    pub fn number(&self) -> u64 {
+        self.0.number
+    }
+
+    /// An idempotency key for a downstream call, in the form of a UUID.
+    ///
+    /// It is the same on every attempt of this request, in every process and release. It differs
+    /// for another `label`, operation, scope, key, path or HTTP body, but not for another host.
+    ///
+    /// From here on the key belongs to this caller and request, even if a failure frees it: a
+    /// changed request would derive another key, and so charge again.
+    pub fn derive_key(&self, label: &str) -> String {
+        self.0.has_derived_key.store(true, SeqCst);
+        self.derive(label)
+    }
+
+    pub(crate) fn derive(&self, label: &str) -> String {
+        let Seed { caller, fingerprint, .. } = self.0.seed;
+        let mut hasher = Hasher::default();
+        hasher.field(self.0.id.as_bytes()).field(caller).field(fingerprint).field(label);
+        let mut bytes = hasher.finish();
+        // Some providers check the version and variant, and accept only version 4.
+        bytes[6] = bytes[6] & 0x0f | 0x40;
+        bytes[8] = bytes[8] & 0x3f | 0x80;
+        [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group])).join("-")
+    }
+
+    /// The fencing number of the body's `lock`, if it has one. Each holder's is greater than the last.
+    ///
+    /// Store it with each write, and refuse a write whose number is lower: a holder that was frozen
+    /// past its lease does not know that it lost the lock.
+    pub fn fence(&self) -> Option<u64> {
+        self.0.fence
+    }
+}
+
+/// What became of an interrupted attempt: the answer of `on_crash = recover(EXPR)`.
+///
+/// EXPR gives this, or a future of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Recovery<T> {
+    /// It took effect. Record this result, and answer with it.
+    Done(T),
+    /// It had no effect. Run the body.
+    Run,
+    /// There is no telling yet. Answer `outcome_unknown`, and ask again on the next retry.
+    Unknown,
+}
+
+impl<T> IntoFuture for Recovery<T> {
+    type Output = Self;
+    type IntoFuture = Ready<Self>;
+
+    fn into_future(self) -> Ready<Self> {
+        ready(self)
+    }
+}

@@ -1,0 +1,139 @@
+//! The handle that applications configure.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::call::ambient;
+use crate::engine::Engine;
+use crate::store::{Store, usage};
+use crate::{Limits, SetupError};
+
+/// A store, and the settings for the calls that use it. Clones share both.
+///
+/// A call uses its `store` option, else that of the nearest layer or [`scope`](Self::scope), else
+/// the installed one. With none of these it uses a built-in memory store, unless the process has
+/// opened a shared one.
+///
+/// ```no_run
+/// # use idem_runtime::Idempotency;
+/// # async fn setup(app: axum::Router) -> Result<(), idem_runtime::SetupError> {
+/// // For the whole process:
+/// Idempotency::connect("redis://127.0.0.1").await?.install()?;
+/// // For one router, as in a test:
+/// let app = app.layer(Idempotency::memory());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use = "install it, layer it on a router, or name it in a `store` option"]
+pub struct Idempotency(pub(crate) Arc<Settings>);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) engine: Engine,
+    #[cfg(feature = "axum")]
+    pub(crate) render: Option<crate::http::problem::Render>,
+    #[cfg(feature = "axum")]
+    pub(crate) ignored: crate::http::ignored::Ignored,
+}
+
+impl Idempotency {
+    /// Keeps records in `store`.
+    pub fn new(store: impl Store) -> Self {
+        if store.is_shared() {
+            usage::adopt_shared();
+        }
+        Self(Arc::new(Settings {
+            engine: Engine::new(store),
+            #[cfg(feature = "axum")]
+            render: None,
+            #[cfg(feature = "axum")]
+            ignored: Default::default(),
+        }))
+    }
+
+    /// Keeps records in a new [`MemoryStore`](crate::store::MemoryStore).
+    #[cfg(feature = "moka")]
+    pub fn memory() -> Self {
+        Self::new(crate::store::MemoryStore::new())
+    }
+
+    /// Opens the store at `url`, and checks that it can keep the promise.
+    ///
+    /// | URL | settings |
+    /// |---|---|
+    /// | `memory://` | `budget` |
+    /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction`, `persistence` |
+    /// | `redis+cluster://[user:password@]host:port,host:port` | the same |
+    /// | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` | the same, `sentinel_username`, `sentinel_password` |
+    /// | `postgres://…`, `mysql://…`, `sqlite://path` | `prefix`, `connections`, `connect_timeout`, `pgbouncer`, and those of sqlx |
+    ///
+    /// Settings are query parameters. Write `rediss` in place of `redis` for TLS.
+    ///
+    /// # Errors
+    ///
+    /// The URL is malformed, or the server is unreachable or unsuitable, or a call has already
+    /// used the built-in store.
+    pub async fn connect(url: &str) -> Result<Self, SetupError> {
+        crate::backends::connect(url).await.map(Self::new)
+    }
+
+    /// Makes this the store of every call in the process that has no other.
+    ///
+    /// # Errors
+    ///
+    /// A store is already installed, or a call has already used the built-in one.
+    pub fn install(&self) -> Result<(), SetupError> {
+        ambient::install(self)
+    }
+
+    /// Makes this the store of the calls that `future` makes, unless they name another. A task
+    /// that it spawns needs a `scope` of its own.
+    ///
+    /// ```
+    /// # use idem_runtime::{Error, Idempotency, idempotent_fn};
+    /// #[idempotent_fn(key = order, on_error = retry)]
+    /// async fn ship(order: u64) -> Result<u64, Error> {
+    ///     Ok(order)
+    /// }
+    ///
+    /// # #[tokio::main] async fn main() {
+    /// // In a test, so that it shares no keys with the others:
+    /// Idempotency::memory().scope(async { ship(1).await.unwrap() }).await;
+    /// # }
+    /// ```
+    pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        ambient::scope(self.clone(), future)
+    }
+
+    /// Replaces the default limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        Arc::make_mut(&mut self.0).engine.limits = limits;
+        self
+    }
+
+    /// Keeps replayed results in this process for up to `time`, so that a hot key does not reach
+    /// the store on every retry.
+    ///
+    /// The cache holds up to 64 MiB, of finished results only, and none past its expiry.
+    #[cfg(feature = "moka")]
+    pub fn local_cache(mut self, time: Duration) -> Self {
+        Arc::make_mut(&mut self.0).engine.cache = crate::engine::Cache::new(time);
+        self
+    }
+
+    /// Waits for running bodies and unsaved results, and returns how many keys were still
+    /// unfinished after `limit`.
+    ///
+    /// Call it once the server has stopped: a body whose client hung up runs on by itself, and
+    /// exiting under it leaves its outcome unknown.
+    pub async fn drain(&self, limit: Duration) -> usize {
+        self.0.engine.drain(limit).await
+    }
+}
+
+impl fmt::Debug for Idempotency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Idempotency").field("limits", &self.0.engine.limits).finish_non_exhaustive()
+    }
+}
