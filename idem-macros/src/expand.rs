@@ -70,7 +70,7 @@ impl Options {
         let connection = function.arguments().find(|argument| self.is_transaction(argument));
         let transaction = connection
             .and_then(|argument| borrowed_type(&argument.ty))
-            .map_or(quote!(None), |ty| quote!(transaction::<#ty>()));
+            .map_or(quote!(None), |ty| quote!(transaction::<#ty, _>()));
 
         let (is_token, optional) = (self.token.is_some(), self.optional);
         let takes_attempt = function.arguments().any(|argument| is_attempt(&argument.ty));

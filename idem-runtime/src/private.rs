@@ -44,7 +44,7 @@ pub fn json<T: Identifies + ?Sized>(value: &T) -> Result<Json, Error> {
     value.json()
 }
 
-pub fn transaction<C: Connection>() -> Option<std::any::TypeId> {
+pub fn transaction<C: Connection<Via>, Via>() -> Option<std::any::TypeId> {
     Some(std::any::TypeId::of::<C>())
 }
 

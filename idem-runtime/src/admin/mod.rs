@@ -12,7 +12,8 @@ use crate::function::{self, Encoded};
 #[cfg(feature = "axum")]
 use crate::http::recording::{self, Stored};
 use crate::identity::{Scope, Value};
-use crate::store::{Entry, Finding, StoreError, Write};
+use crate::store::inspector::Finding;
+use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Idempotency};
 
 /// The `scope` of the call that a record is looked up for.
@@ -129,7 +130,10 @@ impl Scan<'_> {
             let (engine, Some(after)) = (&self.idem.0.engine, self.next.clone()) else {
                 return Ok(None);
             };
-            let page = engine.limited("scan", engine.store.scan(after)).await?;
+            let inspector = engine.store.inspector();
+            let inspector = inspector
+                .ok_or_else(|| StoreError::permanent("this store cannot list its records"))?;
+            let page = engine.limited("scan", inspector.scan(after)).await?;
             (self.ids, self.next) = (page.ids, page.next.map(Some));
         }
         // Few at a time, because each is read whole.
@@ -160,7 +164,11 @@ impl Idempotency {
             }
             Err(error) => Finding::new("connection", false, error.to_string()),
         };
-        Ok([vec![connection], engine.limited("check", engine.store.check()).await?].concat())
+        let mut findings = vec![connection];
+        if let Some(inspector) = engine.store.inspector() {
+            findings.extend(engine.limited("check", inspector.check()).await?);
+        }
+        Ok(findings)
     }
 
     /// Starts a pass over every record, in small pages that do not block the store.
@@ -198,7 +206,7 @@ impl Idempotency {
             }
             #[cfg(feature = "axum")]
             (Resolution::Response(response), Front::Handler) => {
-                let limit = self.0.engine.limits.stored_size;
+                let limit = self.0.engine.max_result_size();
                 request.result(&recording::record(response, limit).await.1.parts())
             }
             _ => {

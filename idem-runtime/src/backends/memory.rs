@@ -18,7 +18,8 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::backends::url::{StoreUrl, invalid};
 use crate::identity::Caller;
 use crate::store::fairness::{ByCaller, may_take};
-use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
+use crate::store::inspector::{Finding, Inspector, Page};
+use crate::store::{Entry, Reply, Store, StoreError, Write};
 use crate::{Id, SetupError};
 
 const SHARDS: usize = 64;
@@ -296,17 +297,6 @@ impl Store for MemoryStore {
         Ok((!expires_in.is_zero()).then_some(Entry { value, expires_in }))
     }
 
-    async fn scan(&self, _: Option<Bytes>) -> Result<Page, StoreError> {
-        let mut ids = HashSet::<Id>::default();
-        self.0.recent.iter().for_each(|Shard(shard)| ids.extend(shard.lock().keys()));
-        ids.extend(self.0.cache.iter().map(|(id, _)| *id));
-        Ok(Page { ids: ids.into_iter().collect(), next: None })
-    }
-
-    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
-        Ok(vec![Finding::new("persistence", false, "records live in one process, and end with it")])
-    }
-
     fn peek(&self, id: Id) -> Option<Bytes> {
         let recent = self.0.shard(id).get(&id).cloned();
         self.0.find(id, recent).map(|(value, _)| value)
@@ -314,6 +304,28 @@ impl Store for MemoryStore {
 
     fn is_shared(&self) -> bool {
         false
+    }
+
+    fn answers_at_once(&self) -> bool {
+        true
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
+    }
+}
+
+impl Inspector for MemoryStore {
+    fn scan(&self, _: Option<Bytes>) -> Reply<'_, Page> {
+        let mut ids = HashSet::<Id>::default();
+        self.0.recent.iter().for_each(|Shard(shard)| ids.extend(shard.lock().keys()));
+        ids.extend(self.0.cache.iter().map(|(id, _)| *id));
+        Box::pin(async { Ok(Page { ids: ids.into_iter().collect(), next: None }) })
+    }
+
+    fn check(&self) -> Reply<'_, Vec<Finding>> {
+        let detail = "records live in one process, and end with it";
+        Box::pin(async move { Ok(vec![Finding::new("persistence", false, detail)]) })
     }
 }
 

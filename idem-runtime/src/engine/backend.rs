@@ -10,8 +10,8 @@ use super::settlement::without_result;
 use super::single_flight::Observed;
 use super::store_metrics::StoreCall;
 use super::{Engine, SharedTransaction};
-use crate::store::transaction::{Began, Reply, RolledBack, Transaction};
-use crate::store::{Entry, StoreError, Write};
+use crate::store::transaction::{Began, RolledBack, Transaction};
+use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id};
 
 impl Engine {
@@ -22,12 +22,12 @@ impl Engine {
         write: Write,
     ) -> impl Future<Output = Result<Option<Bytes>, StoreError>> {
         let value = write.value.clone();
-        let found = self.limited("write", self.store.write(write));
+        let found = self.limited("write", self.store.start_write(write));
         found.map_ok(move |found| found.filter(|found| *found != value))
     }
 
     pub(crate) async fn read(&self, id: Id) -> Result<Option<Entry>, StoreError> {
-        self.limited("read", self.store.read(id)).await
+        self.limited("read", self.store.start_read(id)).await
     }
 
     /// Opens a transaction on a connection of type `connection`, and writes `claim` in it. Or else
@@ -79,7 +79,7 @@ impl Engine {
     pub(crate) async fn limited<T>(
         &self,
         name: &'static str,
-        mut call: Reply<'_, T>,
+        mut call: impl Future<Output = Result<T, StoreError>> + Unpin,
     ) -> Result<T, StoreError> {
         let timer = StoreCall::start();
         let limit = self.limits.store_timeout;

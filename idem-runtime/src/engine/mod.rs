@@ -46,7 +46,7 @@ use self::usage::{Share, Usage};
 use crate::Id;
 use crate::engine::limits::{CENTURY, positive};
 use crate::identity::Caller;
-use crate::store::{Entry, Store, StoreError, Write};
+use crate::store::{BoxedStore, Entry, Store, StoreError, Write};
 
 /// How an operation treats its keys.
 #[derive(Clone, Copy, Debug)]
@@ -193,7 +193,7 @@ impl Call<'_> {
 
 #[derive(Clone)]
 pub(crate) struct Engine {
-    pub(crate) store: Arc<dyn crate::store::boxed::Backend>,
+    pub(crate) store: BoxedStore,
     local: Arc<Local>,
     pub(crate) cache: Cache,
     pub(crate) limits: Limits,
@@ -220,7 +220,7 @@ impl Engine {
             buffered: Usage::new("idem_buffered_bytes"),
         });
         Self {
-            store: crate::store::BoxedStore::new(store).0,
+            store: BoxedStore::new(store),
             local,
             cache: Cache::default(),
             limits: Limits::default(),
@@ -406,6 +406,12 @@ impl Engine {
             self.write(Write { caller, ..Write::replace(id, value.clone(), value, ttl) }).await?;
         }
         Ok(())
+    }
+
+    /// The largest result that is recorded, in bytes.
+    pub(crate) fn max_result_size(&self) -> usize {
+        // A record also has its digests, and a response its headers.
+        self.limits.stored_size.min(self.store.max_value_size().saturating_sub(2048))
     }
 
     /// An empty share of the bytes that requests and streams may hold.

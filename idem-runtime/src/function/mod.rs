@@ -117,7 +117,7 @@ fn ending<T, E>(
         Err(error) if (results.frees)(error) => return Ending::Free(result),
         Err(error) => (results.err.encode(error), ERR, ERR_UNKEPT),
     };
-    let encoded = match json.filter(|json| json.len() <= idem.0.engine.limits.stored_size) {
+    let encoded = match json.filter(|json| json.len() <= idem.0.engine.max_result_size()) {
         Some(json) => Encoded([kept], json),
         None => Encoded([unkept], Vec::new()),
     };

@@ -150,7 +150,7 @@ impl<'a> Exchange<'a> {
         ending: Unrecorded,
     ) -> BoxFuture<'v, Response> {
         Box::pin(async move {
-            let limit = grant.idem.0.engine.limits.stored_size;
+            let limit = grant.idem.0.engine.max_result_size();
             let ending = match ending {
                 Ending::Keep(response, ()) if !grant.has_key => {
                     let recording = Recording::unrecorded(response.status());

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::{join_all, poll_immediate};
 
 use super::{Entry, FailureKind, Store, Write};
@@ -32,6 +33,7 @@ const SHORT: Duration = Duration::from_millis(50);
 pub async fn check(store: impl Store) {
     let store = Probe(Arc::new(store));
     store.a_claim_holds_its_id().await;
+    store.a_store_that_answers_at_once_never_waits();
     store.only_the_named_value_is_replaced().await;
     store.bytes_are_kept_whole().await;
     store.each_write_sets_the_lifetime().await;
@@ -49,15 +51,19 @@ pub async fn check(store: impl Store) {
 /// At the first rule that `store` breaks, naming it.
 pub async fn check_when_full(store: impl Store) {
     let store = Probe(Arc::new(store));
+    let size = store.at_most(16 << 10);
     let mut claimed = Vec::new();
     let (refused, error) = loop {
         let id = fresh();
-        match store.0.write(Write::claim(id, pattern(id, 16 << 10), LONG)).await {
+        match store.0.write(Write::claim(id, pattern(id, size), LONG)).await {
             Ok(found) => assert_eq!(found, None, "a first claim is written"),
             Err(error) => break (id, error),
         }
         claimed.push(id);
-        assert!(claimed.len() <= 4096, "a full store refuses claims, rather than evict or grow");
+        assert!(
+            claimed.len() * size <= 64 << 20,
+            "a full store refuses claims, rather than evict or grow"
+        );
     };
     assert_eq!(error.kind(), FailureKind::Transient, "a full store may have room later");
     assert!(
@@ -65,7 +71,7 @@ pub async fn check_when_full(store: impl Store) {
         "a refused claim is not written"
     );
     for id in claimed {
-        let held = pattern(id, 16 << 10);
+        let held = pattern(id, size);
         let found = store.write(Write::claim(id, "b", LONG)).await;
         assert!(
             found == Some(held.clone()),
@@ -96,6 +102,10 @@ impl<S: Store> Probe<S> {
         self.0.write(write).await.expect("a write must succeed")
     }
 
+    fn at_most(&self, size: usize) -> usize {
+        size.min(self.0.max_value_size())
+    }
+
     async fn value(&self, id: Id) -> Option<Bytes> {
         self.0.read(id).await.expect("a read must succeed").map(|entry| entry.value)
     }
@@ -123,6 +133,15 @@ impl<S: Store> Probe<S> {
         assert_eq!(self.value(Id::from_bytes(neighbour)).await, None, "every bit of an id counts");
     }
 
+    fn a_store_that_answers_at_once_never_waits(&self) {
+        if self.0.answers_at_once() {
+            let id = fresh();
+            let written = self.write(Write::claim(id, "a", LONG)).now_or_never();
+            let read = self.value(id).now_or_never();
+            assert!(written.is_some() && read.is_some(), "`answers_at_once` means no waiting");
+        }
+    }
+
     async fn only_the_named_value_is_replaced(&self) {
         let id = fresh();
         let replace =
@@ -139,7 +158,8 @@ impl<S: Store> Probe<S> {
     }
 
     async fn bytes_are_kept_whole(&self) {
-        for size in [1, 256, (2 << 20) + 4096] {
+        assert!(self.0.max_value_size() >= 4096, "a store takes values of 4 KiB");
+        for size in [1, 256, self.at_most((2 << 20) + 4096)] {
             let (id, value) = (fresh(), (0..=255).cycle().take(size).collect::<Bytes>());
             self.write(Write::claim(id, "a", LONG)).await;
             self.write(Write::replace(id, "a", value.clone(), LONG)).await;
@@ -219,7 +239,7 @@ impl<S: Store> Probe<S> {
 
     /// A store that batches its calls must treat each as it would alone.
     async fn large_values_stay_whole_and_apart(&self) {
-        for (count, size) in [(32, 70_000), (6, 2 << 20)] {
+        for (count, size) in [(32, self.at_most(70_000)), (6, self.at_most(2 << 20))] {
             let ids: Vec<_> = (0..count).map(|_| fresh()).collect();
             join_all(ids.iter().map(|id| self.write(Write::claim(*id, "a", LONG)))).await;
             let saves =
@@ -242,7 +262,7 @@ impl<S: Store> Probe<S> {
     async fn a_dropped_call_happens_entirely_or_not_at_all(&self) {
         for polls in 1..40 {
             let (id, next) = (fresh(), fresh());
-            let new = pattern(id, 100_000);
+            let new = pattern(id, self.at_most(100_000));
             self.write(Write::claim(id, "a", LONG / 4)).await;
             {
                 let mut call = pin!(self.0.write(Write::replace(id, "a", new.clone(), LONG)));
@@ -269,14 +289,12 @@ impl<S: Store> Probe<S> {
     }
 
     async fn a_scan_lists_every_live_id(&self) {
+        let Some(inspector) = self.0.inspector() else { return };
         let mut unlisted: HashSet<_> = (0..1500).map(|_| fresh()).collect();
         join_all(unlisted.iter().map(|id| self.write(Write::claim(*id, "a", LONG)))).await;
         let mut after = None;
         loop {
-            let page = match self.0.scan(after.clone()).await {
-                Err(error) if after.is_none() && error.kind() == FailureKind::Permanent => return,
-                page => page.expect("a scan must succeed, or fail for good at its first page"),
-            };
+            let page = inspector.scan(after.clone()).await.expect("a scan must succeed");
             for id in &page.ids {
                 unlisted.remove(id);
             }

@@ -1,5 +1,6 @@
 //! Where records live: the [`Store`] trait, and the backends that come with idem.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,18 +10,20 @@ pub use bytes::Bytes;
 use crate::Id;
 use crate::identity::Caller;
 
-pub(crate) mod boxed;
+mod boxed;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
 pub(crate) mod fairness;
-#[doc(hidden)]
-pub(crate) mod transaction;
+pub mod inspector;
+pub mod transaction;
 pub(crate) mod usage;
 
 pub use self::boxed::BoxedStore;
 pub(crate) use self::error::BoxError;
 pub use self::error::{FailureKind, SetupError, StoreError};
+use self::inspector::Inspector;
+use self::transaction::Transactions;
 pub use crate::backends::connect;
 #[cfg(feature = "moka")]
 pub use crate::backends::memory::MemoryStore;
@@ -47,9 +50,29 @@ pub trait Store: Send + Sync + 'static {
     /// Returns what `id` holds.
     fn read(&self, id: Id) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
 
+    /// The store that this one passes its calls to, with their ids and values unchanged.
+    ///
+    /// A wrapper that gives it keeps all that the wrapped store declares and offers, `transaction`
+    /// included. A transaction's statements then go to the wrapped store directly.
+    fn wrapped(&self) -> Option<&BoxedStore> {
+        None
+    }
+
     /// Whether other processes can see the records.
     fn is_shared(&self) -> bool {
-        true
+        self.wrapped().is_none_or(Store::is_shared)
+    }
+
+    /// The largest value that the store takes, in bytes. It must be at least 4 KiB. idem records a
+    /// larger result as `not_replayable`.
+    fn max_value_size(&self) -> usize {
+        self.wrapped().map_or(usize::MAX, Store::max_value_size)
+    }
+
+    /// Whether `write` and `read` are always ready when first polled. idem then allocates no future
+    /// for them.
+    fn answers_at_once(&self) -> bool {
+        false
     }
 
     /// What `id` holds, if that is known at no cost. It spares a replay the work of a claim.
@@ -57,24 +80,19 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// Lists some ids, starting where the page that gave `after` ended. Only `idem list` needs it.
-    ///
-    /// Together the pages have every id that stays live. They may repeat ids, and include expired ones.
-    fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {
-        drop(after);
-        std::future::ready(Err(StoreError::permanent("this store cannot list its records")))
+    /// What the `transaction` option needs, if the store can commit a record with a body's writes.
+    fn transactions(&self) -> Option<&dyn Transactions> {
+        self.wrapped()?.transactions()
     }
 
-    /// Says how fit the store is to keep the promise. Only `idem check` needs it.
-    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
-        std::future::ready(Ok(Vec::new()))
-    }
-
-    #[doc(hidden)]
-    fn transactions(&self) -> Option<&dyn transaction::Transactions> {
-        None
+    /// What an operator's commands need, if the store can list and check itself.
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        self.wrapped()?.inspector()
     }
 }
+
+/// The answer of a store's method that is called through a trait object.
+pub type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + Send + 'a>>;
 
 impl<S: Store> Store for Arc<S> {
     fn write(
@@ -92,20 +110,24 @@ impl<S: Store> Store for Arc<S> {
         S::is_shared(self)
     }
 
+    fn max_value_size(&self) -> usize {
+        S::max_value_size(self)
+    }
+
+    fn answers_at_once(&self) -> bool {
+        S::answers_at_once(self)
+    }
+
     fn peek(&self, id: Id) -> Option<Bytes> {
         S::peek(self, id)
     }
 
-    fn scan(&self, after: Option<Bytes>) -> impl Future<Output = Result<Page, StoreError>> + Send {
-        S::scan(self, after)
-    }
-
-    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
-        S::check(self)
-    }
-
-    fn transactions(&self) -> Option<&dyn transaction::Transactions> {
+    fn transactions(&self) -> Option<&dyn Transactions> {
         S::transactions(self)
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        S::inspector(self)
     }
 }
 
@@ -172,32 +194,4 @@ pub struct Entry {
     pub value: Bytes,
     /// How long they have left, by the store's clock. Read in one atomic step with `value`.
     pub expires_in: Duration,
-}
-
-/// Part of a [`Store::scan`].
-#[derive(Clone, Debug)]
-pub struct Page {
-    /// The ids found. There may be none, even if more pages follow.
-    pub ids: Vec<Id>,
-    /// Where the next page starts, if there is one.
-    pub next: Option<Bytes>,
-}
-
-/// One result of a [`Store::check`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Finding {
-    /// What was checked, such as `eviction`.
-    pub subject: &'static str,
-    /// If false, some single fault can make a body run twice.
-    pub is_safe: bool,
-    /// What was found and, if it is not safe, the fix.
-    pub detail: String,
-}
-
-impl Finding {
-    /// A finding with these fields.
-    pub fn new(subject: &'static str, is_safe: bool, detail: impl Into<String>) -> Self {
-        Self { subject, is_safe, detail: detail.into() }
-    }
 }

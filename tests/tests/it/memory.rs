@@ -127,7 +127,7 @@ async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
                 break;
             }
         }
-        let ids = store.scan(None).await.unwrap().ids;
+        let ids = store.inspector().unwrap().scan(None).await.unwrap().ids;
         assert_eq!(ids.iter().filter(|listed| **listed == id).count(), 1);
     }
 }

@@ -6,11 +6,22 @@ use redis::RedisResult;
 use super::RedisStore;
 use super::health::Info;
 use super::node::failure;
-use crate::store::{Finding, Page};
+use crate::store::inspector::{Finding, Inspector, Page};
+use crate::store::{Reply, StoreError};
+
+impl Inspector for RedisStore {
+    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
+        Box::pin(async { self.page(after).await.map_err(StoreError::refused) })
+    }
+
+    fn check(&self) -> Reply<'_, Vec<Finding>> {
+        Box::pin(async { self.findings().await.map_err(StoreError::refused) })
+    }
+}
 
 impl RedisStore {
     /// A cursor is the primary's place in the list, and that primary's own cursor.
-    pub(super) async fn page(&self, after: Option<Bytes>) -> RedisResult<Page> {
+    async fn page(&self, after: Option<Bytes>) -> RedisResult<Page> {
         let primaries = self.0.primaries();
         let (index, cursor): (usize, u64) =
             after.and_then(|after| serde_json::from_slice(&after).ok()).unwrap_or_default();
@@ -30,7 +41,7 @@ impl RedisStore {
         Ok(Page { ids: keys.iter().filter_map(id).collect(), next })
     }
 
-    pub(super) async fn findings(&self) -> RedisResult<Vec<Finding>> {
+    async fn findings(&self) -> RedisResult<Vec<Finding>> {
         let mut findings = Vec::new();
         for primary in self.0.primaries() {
             let info = Info(self.0.settings.dialer.ask(&primary, &redis::cmd("INFO")).await?);

@@ -23,7 +23,8 @@ use redis::Client;
 use self::dial::Dialer;
 use self::node::{Command, Fault, KeyCall, Reply};
 use self::topology::{Source, Topology};
-use crate::store::{Entry, FailureKind, Finding, Page, Store, StoreError, Write, usage};
+use crate::store::inspector::Inspector;
+use crate::store::{Entry, FailureKind, Store, StoreError, Write, usage};
 use crate::{Id, SetupError};
 
 /// How long connecting, or the next reply, may take before the connection is rebuilt.
@@ -161,12 +162,13 @@ impl Store for RedisStore {
         Ok(found.map(|value| Entry { value, expires_in }))
     }
 
-    async fn scan(&self, after: Option<Bytes>) -> Result<Page, StoreError> {
-        self.page(after).await.map_err(StoreError::refused)
+    /// The default of `proto-max-bulk-len`.
+    fn max_value_size(&self) -> usize {
+        512 << 20
     }
 
-    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
-        self.findings().await.map_err(StoreError::refused)
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
     }
 }
 

@@ -14,8 +14,8 @@ use super::failure::{Failure, unapplied};
 use super::table::Table;
 use super::transaction::Open;
 use super::{SqlStore, session};
-use crate::store::transaction::{Began, Reply, Transactions};
-use crate::store::{StoreError, Write};
+use crate::store::transaction::{Began, Transactions};
+use crate::store::{Reply, StoreError, Write};
 
 /// How long a call waits for a body's connection before it asks whether it needs one.
 const PATIENCE: Duration = Duration::from_millis(20);

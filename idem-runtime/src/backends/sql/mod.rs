@@ -28,8 +28,9 @@ use self::table::Table;
 use super::background;
 use super::queue::{self, Batch, Batches, Queue};
 use crate::Id;
+use crate::store::inspector::{Finding, Inspector, Page};
 use crate::store::transaction::Transactions;
-use crate::store::{Entry, Finding, Page, Store, StoreError, Write};
+use crate::store::{Entry, Reply, Store, StoreError, Write};
 
 /// The most rows in one statement.
 const MAX_ROWS: usize = 1000;
@@ -37,6 +38,8 @@ const MAX_ROWS: usize = 1000;
 const LANES: usize = 4;
 /// As many again for lone statements, and for the writes of locks.
 const MAX_OWN_CONNECTIONS: u32 = 3 * LANES as u32;
+/// SQLite's limit on a row, which is just under Postgres's.
+const MAX_VALUE: usize = 1_000_000_000;
 const PURGE_EVERY: Duration = Duration::from_secs(60);
 
 /// Keeps records in the table `idem_records`. Clones share the pool.
@@ -152,20 +155,31 @@ impl<DB: Database> Store for SqlStore<DB> {
         self.call(RowCall::Read(id)).await
     }
 
-    async fn scan(&self, after: Option<Bytes>) -> Result<Page, StoreError> {
-        let ids = self.table.ids(&after.unwrap_or_default(), false).await?;
-        Ok(Page {
-            next: ids.get(MAX_ROWS - 1).map(|last| Bytes::copy_from_slice(last.as_bytes())),
-            ids,
-        })
-    }
-
-    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
-        self.table.check().await
+    fn max_value_size(&self) -> usize {
+        // A write also carries its id, and the claim that it replaces.
+        self.table.connections.max_packet().min(MAX_VALUE).saturating_sub(2048)
     }
 
     fn transactions(&self) -> Option<&dyn Transactions> {
         Some(self)
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
+    }
+}
+
+impl<DB: Database> Inspector for SqlStore<DB> {
+    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
+        Box::pin(async {
+            let ids = self.table.ids(&after.unwrap_or_default(), false).await?;
+            let next = ids.get(MAX_ROWS - 1).map(|last| Bytes::copy_from_slice(last.as_bytes()));
+            Ok(Page { ids, next })
+        })
+    }
+
+    fn check(&self) -> Reply<'_, Vec<Finding>> {
+        Box::pin(self.table.check())
     }
 }
 

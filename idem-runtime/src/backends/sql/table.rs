@@ -16,7 +16,8 @@ use super::rows::{self, Pending, RowCall, RowResult};
 use super::session::{Applied, Session};
 use super::{LANES, MAX_ROWS};
 use crate::Id;
-use crate::store::{Entry, Finding, StoreError, Write};
+use crate::store::inspector::Finding;
+use crate::store::{Entry, StoreError, Write};
 
 /// How long a statement or a batch may take before its connection is closed.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);

@@ -17,8 +17,8 @@ use super::role::Role;
 use super::session::{self, Route, Session};
 use super::table::Table;
 use crate::Id;
-use crate::store::transaction::{Reply, RolledBack, Transaction};
-use crate::store::{Entry, FailureKind, StoreError, Write};
+use crate::store::transaction::{RolledBack, Transaction};
+use crate::store::{Entry, FailureKind, Reply, StoreError, Write};
 
 /// The SQLSTATE of a statement that needs a transaction, and has none.
 const NO_ACTIVE_TRANSACTION: &str = "25P01";
