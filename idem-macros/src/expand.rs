@@ -115,32 +115,28 @@ impl Options {
         unknown: &TokenStream,
     ) -> TokenStream {
         let (runtime, private) = (&self.runtime, self.private());
-        let [grant, interrupted, result] = ["grant", "interrupted", "result"].map(local);
-        let (mut taken, mut bound) = (TokenStream::new(), TokenStream::new());
+        let [grant, result] = ["grant", "result"].map(local);
+        let mut bound = TokenStream::new();
         for (index, argument) in
             function.arguments().filter(|argument| self.supplies(argument)).enumerate()
         {
             let (PatType { attrs, pat, ty, .. }, value) =
                 (argument, local(&format!("supplied{index}")));
-            match borrowed_type(ty) {
-                None => {
-                    taken.extend(quote!(let #value = #grant.attempt();));
-                    bound.extend(quote!(#(#attrs)* let #pat: #ty = #value;));
-                }
-                Some(connection) => {
-                    taken.extend(quote!(let #value = #grant.connection::<#connection>();));
-                    bound.extend(quote! {
-                        let #private::Some(mut #value) = #value else { return #unknown };
-                        #(#attrs)* let #pat: &mut #connection = &mut #value;
-                    });
-                }
-            }
+            bound.extend(match borrowed_type(ty) {
+                None => quote! {
+                    let #private::Some(#value) = #grant.attempt() else { return #unknown };
+                    #(#attrs)* let #pat: #ty = #value;
+                },
+                Some(connection) => quote! {
+                    let #private::Some(mut #value) = #grant.connection::<#connection>() else { return #unknown };
+                    #(#attrs)* let #pat: &mut #connection = &mut #value;
+                },
+            });
         }
         if let Some(OnCrash::Recover(recovery)) = &self.on_crash {
             let recovery = quote_spanned!(inside(recovery)=> (#recovery).await);
-            taken.extend(quote!(let #interrupted = #grant.follows_crash();));
             bound.extend(quote! {
-                if #interrupted {
+                if #grant.follows_crash() {
                     match #recovery {
                         #runtime::Recovery::Done(#result) => return #done,
                         #runtime::Recovery::Unknown => return #unknown,
@@ -149,7 +145,7 @@ impl Options {
                 }
             });
         }
-        quote!(move |#grant| { #taken async move { #bound #run } })
+        quote!(move |#grant: #runtime::call::Grant| async move { #bound #run })
     }
 
     /// The body as an async block, whose return type is pinned before `?` and coercions need it.

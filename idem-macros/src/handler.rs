@@ -24,7 +24,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         quote!(None),
         |millis| quote!(Accept::after(#private::Duration::from_millis(#millis))),
     );
-    let future = quote!(#private::DetachOnDrop::new(#private::#after, move |#accept| async move { #bindings #call }));
+    let future = quote!(#private::HandlerFuture::new(#private::#after, move |#accept| async move { #bindings #call }));
 
     // `debug_handler` wants the `async` keyword. Without it, `Send` is checked only where the
     // handler is routed, which generic handlers need.
@@ -33,7 +33,7 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     } else {
         (
             None,
-            quote!(#private::DetachOnDrop<impl #private::Future<Output = #private::HandlerResponse<#output>>>),
+            quote!(#private::HandlerFuture<impl #private::Future<Output = #private::HandlerResponse<#output>>>),
             future,
         )
     };
@@ -137,6 +137,6 @@ fn call(options: &Options, function: &Function) -> TokenStream {
     );
     quote! {
         let #evaluated = #options_value;
-        #private::handle(&#head, &#evaluated, #accept, #retry, #closure).await
+        #private::handle(#head, &#evaluated, #accept, #retry, #closure).await
     }
 }

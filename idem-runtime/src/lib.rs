@@ -22,13 +22,16 @@ pub mod admin;
 #[cfg(feature = "axum")]
 mod axum;
 mod backends;
-mod call;
+pub mod call;
 mod engine;
+#[cfg(feature = "axum")]
+mod framework;
 mod function;
 mod guards;
 #[cfg(feature = "axum")]
 pub mod http;
 mod identity;
+mod payload;
 pub mod store;
 
 #[cfg(feature = "axum")]
@@ -39,10 +42,11 @@ pub use idem_macros::idempotent_fn;
 pub use crate::axum::blind::CallerBlind;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub use crate::axum::openapi;
+pub use crate::call::Outcome;
 pub use crate::call::attempt::{Attempt, Recovery};
 pub use crate::call::handle::Idempotency;
+pub use crate::call::operation::Operation;
 pub use crate::engine::{Error, Limits};
-pub use crate::function::{Operation, Outcome};
 #[cfg(feature = "sql")]
 pub use crate::guards::sql;
 pub use crate::guards::{Lock, Moved, StateMachine, Versioned};

@@ -6,14 +6,14 @@ pub use std::{any::type_name_of_val, boxed::Box, cmp::min, future::Future, time:
 
 pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
-pub use crate::call::options::{Fingerprint, Grant, Key, Options};
+pub use crate::call::options::{Fingerprint, Key, Options};
 pub use crate::engine::{OnCrash, Policy};
 pub use crate::function::{Arguments, Fallback, Fallible, call, retry, scope_of_named};
 pub use crate::identity::{Json, Scope, Value};
 use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};
 #[cfg(feature = "axum")]
-pub use crate::{axum::extract::*, axum::handler::*, http::detach::*};
+pub use crate::{axum::extract::*, axum::future::*, axum::handler::*};
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be serialized, so it cannot identify a call",

@@ -6,12 +6,9 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 
-use crate::call::options::Payload;
 use crate::engine::{Front, Record};
-use crate::function::{self, Encoded};
-#[cfg(feature = "axum")]
-use crate::http::recording::{self, Stored};
 use crate::identity::{Scope, Value};
+use crate::payload::{self, Payload};
 use crate::store::inspector::Finding;
 use crate::store::{Entry, Store, StoreError, Write};
 use crate::{Error, Id, Idempotency};
@@ -90,9 +87,11 @@ pub enum State {
 pub enum Resolution {
     /// A handler's response.
     #[cfg(feature = "axum")]
-    Response(axum::response::Response),
+    Response(crate::framework::Response),
     /// A function's `Ok` value.
     Value(serde_json::Value),
+    /// The result of a body that [`Operation::execute`](crate::Operation::execute) ran.
+    Bytes(Bytes),
 }
 
 /// Why a record was not changed.
@@ -127,7 +126,7 @@ impl Scan<'_> {
     /// The store failed, or cannot list its records.
     pub async fn next_page(&mut self) -> Result<Option<Vec<Inspected>>, StoreError> {
         if self.ids.is_empty() {
-            let (engine, Some(after)) = (&self.idem.0.engine, self.next.clone()) else {
+            let (engine, Some(after)) = (self.idem.engine(), self.next.clone()) else {
                 return Ok(None);
             };
             let inspector = engine.store.inspector();
@@ -150,7 +149,7 @@ impl Idempotency {
     ///
     /// The store cannot be asked.
     pub async fn check(&self) -> Result<Vec<Finding>, StoreError> {
-        let (engine, id) = (&self.0.engine, Id::from_bytes(rand::random()));
+        let (engine, id) = (self.engine(), Id::from_bytes(rand::random()));
         let probe = async {
             engine
                 .issue(id, Default::default(), Duration::from_secs(30))
@@ -182,7 +181,7 @@ impl Idempotency {
     ///
     /// The store failed.
     pub async fn inspect(&self, id: Id) -> Result<Option<Inspected>, StoreError> {
-        let entry = self.0.engine.read(id).await?;
+        let entry = self.engine().read(id).await?;
         Ok(entry.map(|entry| Inspected { id, state: state(&entry), expires_in: entry.expires_in }))
     }
 
@@ -192,7 +191,7 @@ impl Idempotency {
     ///
     /// The record is missing, its outcome is not unknown, or the store failed.
     pub async fn resolve(&self, id: Id, result: Resolution) -> Result<(), RepairError> {
-        let entry = self.0.engine.read(id).await?.ok_or(RepairError::Missing)?;
+        let entry = self.engine().read(id).await?.ok_or(RepairError::Missing)?;
         let claim =
             Record::decode(&entry.value).filter(|claim| !claim.is_running(entry.expires_in));
         let Some(Record::Claim { request, ttl, front, .. }) = claim else {
@@ -200,14 +199,15 @@ impl Idempotency {
                 "only a key whose outcome is unknown can be resolved",
             ));
         };
-        let record = match (result, front) {
+        let limit = self.engine().max_result_size();
+        let payload = match (result, front) {
             (Resolution::Value(value), Front::Function) => {
-                request.result(&Encoded::ok(value.to_string().into()).parts())
+                Payload::of_json(true, Some(value.to_string().into()), limit)
             }
+            (Resolution::Bytes(bytes), Front::Other) => Payload::of_bytes(bytes, limit),
             #[cfg(feature = "axum")]
             (Resolution::Response(response), Front::Handler) => {
-                let limit = self.0.engine.max_result_size();
-                request.result(&recording::record(response, limit).await.1.parts())
+                payload::response::record(response, limit).await.1
             }
             _ => {
                 return Err(RepairError::Refused(
@@ -215,7 +215,7 @@ impl Idempotency {
                 ));
             }
         };
-        self.repair(Write::replace(id, entry.value, record, ttl)).await
+        self.repair(Write::replace(id, entry.value, request.result(&payload.parts()), ttl)).await
     }
 
     /// Frees a key, so that its next call runs the body again.
@@ -224,7 +224,7 @@ impl Idempotency {
     ///
     /// The record is missing, its body is running, or the store failed.
     pub async fn forget(&self, id: Id) -> Result<(), RepairError> {
-        let entry = self.0.engine.read(id).await?.ok_or(RepairError::Missing)?;
+        let entry = self.engine().read(id).await?.ok_or(RepairError::Missing)?;
         let attempts = match Record::decode(&entry.value) {
             Some(claim) if claim.is_running(entry.expires_in) => {
                 return Err(RepairError::Refused("its body is still running; wait for it to end"));
@@ -245,7 +245,7 @@ impl Idempotency {
     }
 
     async fn repair(&self, write: Write) -> Result<(), RepairError> {
-        match self.0.engine.write(write).await? {
+        match self.engine().write(write).await? {
             None => Ok(()),
             Some(_) => Err(RepairError::Refused("the record has just changed; look at it again")),
         }
@@ -270,22 +270,10 @@ fn state(entry: &Entry) -> State {
             State::Done { outcome: "not kept".to_owned(), body: None }
         }
         Some(Record::Result { payload, .. }) => {
-            done(entry.value.slice_ref(payload)).unwrap_or(State::Unreadable)
+            let described = payload::describe(entry.value.slice_ref(payload));
+            described.map_or(State::Unreadable, |(outcome, body)| State::Done { outcome, body })
         }
         Some(Record::Freed { .. }) => State::Free,
         None => State::Unreadable,
     }
-}
-
-fn done(payload: Bytes) -> Option<State> {
-    if let Some((is_ok, json)) = function::describe(&payload) {
-        let outcome = if is_ok { "ok" } else { "err" }.to_owned();
-        return Some(State::Done { outcome, body: json.map(|json| payload.slice_ref(json)) });
-    }
-    #[cfg(feature = "axum")]
-    if let Some((status, stored)) = recording::decode(payload) {
-        let body = if let Stored::Whole { body, .. } = stored { Some(body) } else { None };
-        return Some(State::Done { outcome: status.as_str().to_owned(), body });
-    }
-    None
 }

@@ -60,7 +60,7 @@ where
             T::from_request_parts(&mut parts, state).await.map_err(IntoResponse::into_response)?;
         if BUFFER {
             let mut request = Request::from_parts(parts, body).with_limited_body();
-            buffer_in_place(&mut request, &mut head)
+            buffer_in_place(request.body_mut(), &mut head)
                 .await
                 .map_err(|unread| unread.reject(&head))?;
         }
@@ -79,7 +79,7 @@ where
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
         let (mut request, mut head) = see(request, BUFFER, KEY, OPTIONAL);
         if BUFFER {
-            buffer_in_place(&mut request, &mut head)
+            buffer_in_place(request.body_mut(), &mut head)
                 .await
                 .map_err(|unread| unread.reject(&head))?;
         }

@@ -4,46 +4,45 @@
 #![expect(missing_docs, reason = "it is public only for generated code")]
 
 use std::fmt;
-use std::future::poll_fn;
 use std::marker::PhantomData;
-use std::pin::pin;
-use std::task::{Poll, ready};
 
 use axum::response::{IntoResponse, Response};
 
+use super::future::Accept;
 use crate::CallerBlind;
-use crate::call::options::{Ending, Grant, Options};
-use crate::http::detach::Accept;
+use crate::call::options::Options;
+use crate::call::{Ending, Grant, InProgress, execute};
 use crate::http::exchange::Exchange;
 use crate::http::head::Head;
 
 /// Runs `body` at most once for the request's key. `retry` says which failures free the key.
 pub async fn handle<R, Body: Future<Output = Ran<R>>>(
-    head: &Head,
+    mut head: Box<Head>,
     options: &Options,
     accept: Option<Accept>,
     mut retry: impl FnMut(&Response) -> bool,
-    body: impl FnOnce(&Grant<'_>) -> Body,
+    body: impl FnOnce(Grant) -> Body,
 ) -> HandlerResponse<R> {
-    let exchange = Exchange::new(head, options, accept);
-    let mut grant = match exchange.admit().await {
-        Ok(grant) => grant,
-        Err(response) => return HandlerResponse::new(response),
+    let mut exchange = match Exchange::open(&mut head, options).await {
+        Ok(exchange) => exchange,
+        Err(refusal) => return HandlerResponse::new(refusal),
     };
-    // In a block of its own, so that a body past its time limit lets go of its transaction.
-    let ending = {
-        let (mut body, mut supervisor) = (pin!(body(&grant)), exchange.supervise(&mut grant));
-        poll_fn(|cx| {
-            supervisor.poll(cx, &mut |cx| {
-                Poll::Ready(match ready!(body.as_mut().poll(cx)).returned {
-                    Some((response, is_err)) => exchange.judge(response, is_err, &mut retry),
-                    None => Ending::StillUnknown,
-                })
-            })
-        })
-        .await
+    if accept.is_some() {
+        exchange.call.in_progress = InProgress::Accepted;
+    }
+    let exchange = &exchange;
+    let run = move |grant: Grant| async move {
+        let has_key = grant.has_key;
+        exchange.start();
+        accept.filter(|_| has_key).inspect(Accept::allow);
+        let ending = match body(grant).await.returned {
+            Some((response, is_err)) => exchange.judge(response, is_err, &mut retry),
+            None => Ending::StillUnknown,
+        };
+        exchange.record(ending, has_key).await
     };
-    HandlerResponse::new(exchange.conclude(grant, ending.unwrap_or(Ending::Interrupted)).await)
+    let executed = execute(&exchange.call, run, |id, payload| exchange.replay(id, payload)).await;
+    HandlerResponse::new(exchange.answer(executed))
 }
 
 /// What the body of a handler that returns `R` came to.
@@ -90,6 +89,12 @@ pub struct HandlerResponse<R>(Response, PhantomData<fn() -> R>);
 impl<R> HandlerResponse<R> {
     pub(crate) fn new(response: Response) -> Self {
         Self(response, PhantomData)
+    }
+}
+
+impl<R> From<HandlerResponse<R>> for Response {
+    fn from(response: HandlerResponse<R>) -> Self {
+        response.0
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod blind;
 pub(crate) mod extract;
+pub(crate) mod future;
 pub(crate) mod handler;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub mod openapi;

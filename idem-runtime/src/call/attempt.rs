@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
-use crate::call::options::Grant;
-use crate::engine::{Policy, Request, Seed};
+use crate::engine::{Claim, Policy, Request, Seed};
 use crate::identity::Caller;
 use crate::identity::{Hasher, Value};
 use crate::{Id, Idempotency};
@@ -43,25 +42,30 @@ pub(crate) struct Shared {
     pub(crate) step_names: Mutex<HashSet<String>>,
 }
 
+/// What an attempt has besides its claim.
+pub(super) struct AttemptFacts<'a> {
+    pub(super) idem: &'a Idempotency,
+    pub(super) policy: Policy,
+    pub(super) key: Value<'a>,
+    pub(super) fence: Option<u64>,
+    pub(super) is_in_transaction: bool,
+}
+
 impl Attempt {
-    pub(crate) fn new(grant: &Grant<'_>) -> Self {
-        let key = if grant.has_key { grant.key.clone() } else { Value::random() };
-        let (id, request, number) = match &grant.claim {
-            Some(claim) => (claim.id(), claim.request(), claim.attempt()),
-            None => (Id::from_bytes(rand::random()), Request::ANY, 1),
-        };
-        let claim = grant.claim.as_ref();
+    pub(super) fn new(facts: AttemptFacts<'_>, claim: Option<&Claim>) -> Self {
+        let AttemptFacts { idem, policy, key, fence, is_in_transaction } = facts;
+        let request = claim.map_or(Request::ANY, |claim| claim.request);
         Self(Arc::new(Shared {
-            idem: grant.idem.clone(),
-            policy: grant.policy,
-            key: key.into_text(),
-            id,
-            caller: claim.map(|claim| claim.caller()).unwrap_or_default(),
+            idem: idem.clone(),
+            policy,
+            key: if key.is_blank() { Value::random() } else { key }.into_text(),
+            id: claim.map_or_else(Id::random, Claim::id),
+            caller: claim.map(|claim| claim.caller).unwrap_or_default(),
             request,
-            seed: claim.and_then(|claim| claim.seed()).unwrap_or(request),
-            number,
-            fence: grant.fence,
-            is_in_transaction: claim.is_some_and(|claim| claim.transaction().is_some()),
+            seed: claim.and_then(|claim| claim.seed).unwrap_or(request),
+            number: claim.map_or(1, Claim::attempt),
+            fence,
+            is_in_transaction,
             has_derived_key: AtomicBool::new(false),
             step_names: Mutex::default(),
         }))

@@ -1,5 +1,6 @@
 //! The handle that applications configure.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use crate::call::ambient;
 use crate::engine::Engine;
 use crate::store::{Store, usage};
-use crate::{Limits, SetupError};
+use crate::{Error, Limits, SetupError};
 
 /// A store, and the settings for the calls that use it. Clones share both.
 ///
@@ -26,15 +27,13 @@ use crate::{Limits, SetupError};
 /// ```
 #[derive(Clone)]
 #[must_use = "install it, layer it on a router, or name it in a `store` option"]
-pub struct Idempotency(pub(crate) Arc<Settings>);
+pub struct Idempotency(Arc<Settings>);
 
 #[derive(Clone)]
-pub(crate) struct Settings {
-    pub(crate) engine: Engine,
-    #[cfg(feature = "axum")]
-    pub(crate) render: Option<crate::http::problem::Render>,
-    #[cfg(feature = "axum")]
-    pub(crate) ignored: crate::http::ignored::Ignored,
+struct Settings {
+    engine: Arc<Engine>,
+    /// The front ends' own settings, at most one of each type.
+    extensions: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Idempotency {
@@ -43,13 +42,7 @@ impl Idempotency {
         if store.is_shared() {
             usage::adopt_shared();
         }
-        Self(Arc::new(Settings {
-            engine: Engine::new(store),
-            #[cfg(feature = "axum")]
-            render: None,
-            #[cfg(feature = "axum")]
-            ignored: Default::default(),
-        }))
+        Self(Arc::new(Settings { engine: Arc::new(Engine::new(store)), extensions: Vec::new() }))
     }
 
     /// Keeps records in a new [`MemoryStore`](crate::store::MemoryStore).
@@ -87,6 +80,16 @@ impl Idempotency {
         ambient::install(self)
     }
 
+    /// The store of a call made here that names none: that of the nearest layer or
+    /// [`scope`](Self::scope), else the installed one, else the built-in one.
+    ///
+    /// # Errors
+    ///
+    /// The process has opened a shared store, and has not installed it.
+    pub fn current() -> Result<Self, Error> {
+        ambient::scoped().map_or_else(|| ambient::get().cloned(), Ok)
+    }
+
     /// Makes this the store of the calls that `future` makes, unless they name another. A task
     /// that it spawns needs a `scope` of its own.
     ///
@@ -108,7 +111,7 @@ impl Idempotency {
 
     /// Replaces the default limits.
     pub fn limits(mut self, limits: Limits) -> Self {
-        Arc::make_mut(&mut self.0).engine.limits = limits;
+        self.engine_mut().limits = limits;
         self
     }
 
@@ -118,7 +121,7 @@ impl Idempotency {
     /// The cache holds up to 64 MiB, of finished results only, and none past its expiry.
     #[cfg(feature = "moka")]
     pub fn local_cache(mut self, time: Duration) -> Self {
-        Arc::make_mut(&mut self.0).engine.cache = crate::engine::Cache::new(time);
+        self.engine_mut().cache = crate::engine::Cache::new(time);
         self
     }
 
@@ -129,6 +132,31 @@ impl Idempotency {
     /// exiting under it leaves its outcome unknown.
     pub async fn drain(&self, limit: Duration) -> usize {
         self.0.engine.drain(limit).await
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.0.engine
+    }
+
+    fn engine_mut(&mut self) -> &mut Engine {
+        Arc::make_mut(&mut Arc::make_mut(&mut self.0).engine)
+    }
+
+    /// A front end's settings, if any was changed.
+    pub(crate) fn extension<T: Any>(&self) -> Option<&T> {
+        self.0.extensions.iter().find_map(|extension| extension.downcast_ref())
+    }
+
+    pub(crate) fn with_extension<T: Any + Clone + Default + Send + Sync>(
+        mut self,
+        change: impl FnOnce(&mut T),
+    ) -> Self {
+        let mut changed = self.extension::<T>().cloned().unwrap_or_default();
+        change(&mut changed);
+        let extensions = &mut Arc::make_mut(&mut self.0).extensions;
+        extensions.retain(|extension| !extension.is::<T>());
+        extensions.push(Arc::new(changed));
+        self
     }
 }
 

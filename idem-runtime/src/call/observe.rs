@@ -4,6 +4,7 @@
 
 use tracing::Span;
 use tracing::field::{Empty, display};
+use tracing::span::Entered;
 
 use crate::{Error, Id};
 
@@ -12,19 +13,18 @@ pub(crate) fn span(operation: &str) -> Span {
 }
 
 // With tracing's `log` feature, which axum turns on, even a disabled span costs something to use.
-pub(crate) fn identify(span: &Span, id: Id) {
+pub(super) fn identify(span: &Span, id: Id) {
     if !span.is_disabled() {
         span.record("id", display(id));
     }
 }
 
-pub(crate) fn within<T>(span: &Span, code: impl FnOnce() -> T) -> T {
-    let _entered = (!span.is_disabled()).then(|| span.enter());
-    code()
+pub(super) fn enter(span: &Span) -> Option<Entered<'_>> {
+    (!span.is_disabled()).then(|| span.enter())
 }
 
 /// Notes how a call ended: `ran`, `replayed`, `accepted`, `unprotected`, or a refusal's code.
-pub(crate) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
+pub(super) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
     if !span.is_disabled() {
         span.record("outcome", outcome);
     }
@@ -33,7 +33,7 @@ pub(crate) fn outcome(span: &Span, operation: &str, outcome: &'static str) {
 }
 
 /// Counts and logs a refusal, with the cause that callers are not shown.
-pub(crate) fn refusal(span: &Span, operation: &str, error: &Error) {
+pub(super) fn refusal(span: &Span, operation: &str, error: &Error) {
     let code = error.code();
     outcome(span, operation, code);
     let _entered = span.enter();
@@ -59,4 +59,9 @@ pub(crate) fn refusal(span: &Span, operation: &str, error: &Error) {
         }
         _ => tracing::info!(operation, code, id, "a call was refused"),
     }
+}
+
+/// Reports the refusal of a call that did not get as far as `execute`.
+pub(crate) fn early_refusal(operation: &str, error: &Error) {
+    refusal(&Span::none(), operation, error);
 }

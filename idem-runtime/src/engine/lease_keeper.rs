@@ -1,27 +1,42 @@
 //! Renews the leases of a running body, and stops the body at its time limit.
 
+use std::future::{pending, poll_fn};
+use std::pin::pin;
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::{BoxFuture, OptionFuture, join};
 use tokio::task::unconstrained;
+use tokio::time::{Instant, timeout_at};
 
-use super::Claim;
+use super::{Claim, Lock, TransactionClaim};
 
-/// Polls one body together with [`Claim::renew`] for each of its claims and locks.
-///
-/// The renewals are a trait object, so that they are compiled once for all bodies.
+/// Polls a body together with [`Claim::renew`] for its key and its lock. They share the body's task,
+/// so a process that is frozen or dead renews nothing.
+#[derive(Default)]
 pub(crate) struct LeaseKeeper<'c> {
-    claims: &'c [Box<Claim<'c>>],
-    /// Made when the body first has to wait, so a body that finishes at once sets no timer.
+    key: Option<&'c Claim>,
+    lock: Option<&'c Claim>,
+    /// `None` for a body that holds nothing.
+    time_limit: Option<Instant>,
+    /// Ends at the time limit. It is made when the body first has to wait, so a body that finishes at
+    /// once sets no timer.
     renewals: Option<BoxFuture<'c, ()>>,
 }
 
 impl<'c> LeaseKeeper<'c> {
-    /// Marks the body as started under each of `claims`. With no claim, it has no time limit.
-    pub(crate) fn new(claims: &'c mut [Box<Claim<'_>>]) -> Self {
-        claims.iter_mut().for_each(|claim| claim.start());
-        Self { claims, renewals: None }
+    pub(crate) fn of_key(claim: &'c Claim) -> Self {
+        Self { key: Some(claim), time_limit: Some(claim.time_limit()), ..Self::default() }
+    }
+
+    /// A transaction has a time limit, and no lease.
+    pub(crate) fn of_transaction(claim: &TransactionClaim) -> Self {
+        Self { time_limit: Some(claim.claim.time_limit()), ..Self::default() }
+    }
+
+    /// The time spent waiting for the lock does not count against the body.
+    pub(crate) fn and_lock(self, Lock(claim): &'c Lock) -> Self {
+        Self { lock: Some(claim), time_limit: Some(claim.time_limit()), ..self }
     }
 
     /// Polls `body`, and gives `None` once it has passed its time limit.
@@ -42,24 +57,22 @@ impl<'c> LeaseKeeper<'c> {
     }
 
     /// Like `poll`, as a future.
-    pub(crate) fn over<T>(
-        mut self,
-        mut body: impl Future<Output = T> + Unpin,
-    ) -> impl Future<Output = Option<T>> {
-        std::future::poll_fn(move |cx| self.poll(cx, |cx| body.poll_unpin(cx)))
+    pub(crate) async fn over<T>(mut self, body: impl Future<Output = T>) -> Option<T> {
+        let mut body = pin!(body);
+        poll_fn(|cx| self.poll(cx, |cx| body.as_mut().poll(cx))).await
     }
 
-    /// Sends the renewals that are due, and returns whether the time limit has passed. They are
-    /// `unconstrained`, so they go out even if the body has spent its task's cooperative budget.
+    /// Sends the renewals that are due, and returns whether the time limit has passed.
     fn is_overdue(&mut self, cx: &mut Context<'_>) -> bool {
-        let renewals = self.renewals.get_or_insert_with(|| match self.claims {
-            [] => Box::pin(std::future::pending()),
-            [claim] if claim.lock.is_none() => Box::pin(unconstrained(claim.renew())),
-            claims => {
-                let locks = claims.iter().filter_map(|claim| claim.lock.as_ref());
-                let renewals = join_all(claims.iter().chain(locks).map(|claim| claim.renew()));
-                Box::pin(unconstrained(renewals).map(drop))
-            }
+        let Self { key, lock, time_limit: Some(time_limit), .. } = *self else { return false };
+        let renewals = self.renewals.get_or_insert_with(|| {
+            let renew_forever = async move {
+                let renew = |claim: Option<&'c Claim>| OptionFuture::from(claim.map(Claim::renew));
+                join(renew(key), renew(lock)).await;
+                pending::<()>().await;
+            };
+            // Renewals must go out even if the body has spent its task's cooperative budget.
+            Box::pin(unconstrained(timeout_at(time_limit, renew_forever)).map(drop))
         });
         renewals.poll_unpin(cx).is_ready()
     }

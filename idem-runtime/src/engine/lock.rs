@@ -1,13 +1,14 @@
-//! Locks: keys that every holder frees, and that any caller may take over once they lapse.
+//! Locks: keys that every holder frees, and that any caller may take over once they lapse. A lock's
+//! count of attempts is its fencing number.
 
-use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Begun, Call, Claim, Engine, Format1, Front, OnCrash, Policy, Record, Request, SharedTransaction,
+    Begun, Claim, Claimant, Engine, Format1, Front, OnCrash, PendingWrite, Policy, Record, Request,
+    TransactionClaim,
 };
 use crate::identity::Caller;
 use crate::store::{Entry, StoreError, Write};
@@ -18,25 +19,42 @@ const MEMORY: Duration = Duration::from_secs(3600);
 
 /// The number that the next holder's must exceed. The clock carries it past the record's expiry,
 /// so clocks would have to differ by [`MEMORY`] to make it fall.
-pub(super) fn last_fence(recorded: u64) -> u64 {
+fn last_fence(recorded: u64) -> u64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     recorded.max(now.as_micros().try_into().unwrap_or_default())
 }
 
 impl Format1 for Request {
-    fn request(&self, _: &Call<'_>) -> Result<Request, Error> {
+    fn request(&self, _: &Claimant<'_>) -> Result<Request, Error> {
         Ok(*self)
     }
 }
 
+/// A lock that is held. Dropping it frees it in the background.
+pub(crate) struct Lock(pub(super) Claim);
+
+impl Lock {
+    pub(crate) fn id(&self) -> Id {
+        self.0.id()
+    }
+
+    pub(crate) fn fence(&self) -> u64 {
+        self.0.attempt()
+    }
+
+    pub(crate) async fn release(&mut self) {
+        self.0.flush().await;
+    }
+}
+
 impl Engine {
-    /// Takes the lock `id`, within the policy's `wait`. Its fencing number is the claim's attempt.
+    /// Takes the lock `id`, within the policy's `wait`.
     pub(crate) async fn lock(
-        &self,
+        self: &Arc<Self>,
         id: Id,
         caller: Caller,
         policy: Policy,
-    ) -> Result<Box<Claim<'_>>, Error> {
+    ) -> Result<Lock, Error> {
         let mut place = self.local.lock_queues.join(id);
         let mut wait = policy.wait;
         // With a queue, a release wakes one waiter rather than all of them.
@@ -48,7 +66,7 @@ impl Engine {
             wait = deadline.saturating_duration_since(Instant::now());
         }
         let policy = Policy { ttl: MEMORY, wait, on_crash: OnCrash::TakeOver, ..policy };
-        let call = Call {
+        let claimant = Claimant {
             id,
             front: Front::Lock,
             caller,
@@ -58,25 +76,27 @@ impl Engine {
             derives_keys: false,
             operation: "lock",
             policy,
-            transaction: None,
+            attempts_before: last_fence,
         };
-        match self.begin(&call).await {
-            Ok(Begun::Run(claim)) => Ok(claim),
+        match self.begin(&claimant).await {
+            Ok(Begun::Run(mut claim)) => {
+                claim.pending = PendingWrite::Release;
+                Ok(Lock(claim))
+            }
             Ok(Begun::Replay(_)) => Err(Error::RecordUnreadable(id)),
             Err(Error::InProgress(_)) => Err(Error::Locked),
             Err(error) => Err(error),
         }
     }
+}
 
-    /// Holds the lock's row until the transaction ends.
-    async fn lock_row(
-        &self,
-        id: Id,
-        transaction: &SharedTransaction,
-        wait: Duration,
-    ) -> Result<u64, Error> {
-        let mut transaction = transaction.lock().await;
-        let held = timeout(wait + self.limits.store_timeout, transaction.lock(id, wait)).await;
+impl TransactionClaim {
+    /// Holds the row of the lock `id` until the transaction ends, and returns the fencing number.
+    pub(crate) async fn lock(&self, id: Id) -> Result<u64, Error> {
+        let engine = &self.claim.engine;
+        let wait = self.claim.policy.wait;
+        let mut transaction = self.transaction.lock().await;
+        let held = timeout(wait + engine.limits.store_timeout, transaction.lock(id, wait)).await;
         let held = held.map_err(StoreError::refused)??.ok_or(Error::Locked)?;
         let recorded = match &held {
             None => 0,
@@ -91,34 +111,7 @@ impl Engine {
         let fence = last_fence(recorded).saturating_add(1);
         let freed = Record::freed(fence).encode();
         let write = Write { over: held.map(|held| held.value), ..Write::claim(id, freed, MEMORY) };
-        self.limited("write", transaction.replace(write)).await?;
+        engine.limited("write", transaction.replace(write)).await?;
         Ok(fence)
-    }
-}
-
-impl Claim<'_> {
-    /// Takes the lock `id` for the body, and returns its fencing number. Failing frees the key.
-    pub(crate) async fn lock(&mut self, id: Id) -> Result<u64, Error> {
-        let (engine, policy) = (&self.engine, self.policy);
-        let taken = if let Some(transaction) = &self.transaction {
-            engine.lock_row(id, transaction, policy.wait).await.map(|fence| (fence, None))
-        } else {
-            match select(pin!(self.renew()), pin!(engine.lock(id, self.caller(), policy))).await {
-                Either::Left(_) => Err(Error::Locked),
-                Either::Right((lock, _)) => {
-                    lock.map(|lock| (lock.attempt(), Some(lock.into_owned())))
-                }
-            }
-        };
-        match taken {
-            Ok((fence, lock)) => {
-                self.lock = lock;
-                Ok(fence)
-            }
-            Err(error) => {
-                self.withdraw().await;
-                Err(error)
-            }
-        }
     }
 }

@@ -50,6 +50,8 @@ pub(crate) enum Front {
     Handler,
     Function,
     Lock,
+    /// A front end outside this crate, whose results are bytes.
+    Other,
 }
 
 /// A random token, which makes each owner's claim differ from every other.
@@ -157,7 +159,7 @@ impl<'a> Record<'a> {
                 owner: sixteen(input)?,
                 attempt: input.try_get_u64().ok()?,
                 ttl: Duration::from_millis(input.try_get_u64().ok()?),
-                front: *[Front::Handler, Front::Function, Front::Lock]
+                front: *[Front::Handler, Front::Function, Front::Lock, Front::Other]
                     .get(usize::from(input.try_get_u8().ok()?))?,
                 seed: match flags & HAS_SEED {
                     0 => None,

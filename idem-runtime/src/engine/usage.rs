@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Engine;
+use crate::Error;
 use crate::identity::Caller;
+use crate::store::StoreError;
 use crate::store::fairness::{ByCaller, may_take};
 
 /// Something that is limited, such as running bodies or buffered bytes.
@@ -68,5 +71,32 @@ impl Drop for Share {
         self.usage.total.fetch_sub(self.amount, Relaxed);
         self.usage.by_caller.of(self.caller).fetch_sub(self.amount, Relaxed);
         self.usage.report(-(self.amount as f64));
+    }
+}
+
+/// Counts the bytes that one request or stream holds in memory.
+#[derive(Default)]
+pub(crate) struct Buffer(Option<Share>);
+
+impl Buffer {
+    /// An HTTP body this small is not counted: `Limits::running` bounds those.
+    const FREE_SIZE: usize = 1024;
+
+    /// Fails if `engine`'s limit has no room for `caller` to hold `size` bytes here.
+    pub(crate) fn grow_to(
+        &mut self,
+        engine: &Engine,
+        caller: impl FnOnce() -> Caller,
+        size: usize,
+    ) -> Result<(), Error> {
+        if size <= Self::FREE_SIZE {
+            return Ok(());
+        }
+        let share = self.0.get_or_insert_with(|| engine.local.buffered.share(caller()));
+        if share.grow_to(size, engine.limits.buffered) {
+            return Ok(());
+        }
+        self.0 = None;
+        Err(StoreError::refused("too many bytes are buffered; see `Limits::buffered`").into())
     }
 }

@@ -4,12 +4,15 @@
 
 use std::mem::discriminant;
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::probe::Probe;
-use crate::Error;
+use crate::call::{Ending, Recorded};
 use crate::identity::Shape;
+use crate::payload::{self, Payload};
+use crate::{Error, Id};
 
 /// How results are stored, and which errors free the key instead.
 #[derive(Debug)]
@@ -47,6 +50,38 @@ impl<T: Stored> Codec<T> {
 impl<T: Stored, E> Results<T, E> {
     /// Every error frees the key, so none needs to be serializable.
     pub(crate) const RETRY: Self = Self { ok: Codec::JSON, err: Codec::NONE, frees: |_| true };
+}
+
+impl<T, E, P: Fn(&E) -> bool> Results<T, E, P> {
+    /// What becomes of the key of a body that returned `result`.
+    pub(super) fn ending(
+        &self,
+        result: Result<T, E>,
+        limit: usize,
+    ) -> Ending<Result<T, E>, Recorded> {
+        let json = match &result {
+            Ok(value) => self.ok.encode(value),
+            Err(error) if (self.frees)(error) => return Ending::Failed(result),
+            Err(error) => self.err.encode(error),
+        };
+        let payload = Payload::of_json(result.is_ok(), json, limit);
+        Ending::Done(result, Recorded::Now(payload))
+    }
+
+    /// The function that reads a stored result.
+    pub(super) fn replay(
+        &self,
+    ) -> impl FnOnce(Id, Bytes) -> Result<Result<T, E>, Error> + use<T, E, P> {
+        let decode_ok = self.ok.decode;
+        let decode_err = self.err.decode;
+        move |id, stored| {
+            let result = match payload::json(id, &stored)? {
+                Ok(json) => decode_ok(json).map(Ok),
+                Err(json) => decode_err(json).map(Err),
+            };
+            result.ok_or(Error::RecordUnreadable(id))
+        }
+    }
 }
 
 /// A return type `R`, taken apart. Only the functions that make one have bounds, so that rustc

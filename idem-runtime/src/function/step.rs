@@ -4,14 +4,12 @@ use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Attempt;
-use crate::call::observe;
-use crate::call::options::{Grant, Input, Key, Options, Source};
+use super::{Arguments, Results};
+use crate::call::options::{Key, Options};
+use crate::call::{Call, Source, observe};
 use crate::engine::{Format, OnCrash, Policy, Request};
-use crate::function::{self, Arguments, Results};
-use crate::identity::Caller;
-use crate::identity::{Digest, Hasher, Scope, Value};
-use crate::{Error, Id};
+use crate::identity::{Caller, Digest, Hasher, Scope, Value};
+use crate::{Attempt, Error, Id};
 
 const OPERATION: &str = "idem step";
 
@@ -67,13 +65,12 @@ impl Attempt {
     {
         let key = Value::string(format!("{} {name}", self.0.id));
         let mut step = self.start_step(name, &key).await.inspect_err(|error| {
-            observe::refusal(&tracing::Span::none(), OPERATION, error);
+            observe::early_refusal(OPERATION, error);
         })?;
         let policy = Policy { on_crash, ..self.0.policy };
         let options = Options { policy, ..Options::new(Key::Value(Ok(key))) };
-        let body = |_: &Grant<'_>| body.map(Some);
-        let outcome = function::run(&self.0.idem, OPERATION, &options, &step, Results::RETRY, body);
-        let value = outcome.await?.into_inner()?;
+        let call = Call { source: &step, ..Call::new(&self.0.idem, OPERATION, &options) };
+        let value = super::run(&call, Results::RETRY, |_| body.map(Some)).await?.into_inner()?;
         step.has_succeeded = true;
         Ok(value)
     }
@@ -90,7 +87,7 @@ impl Attempt {
         // So that the step is remembered for as long as the key is retried.
         if self.0.number > 1 {
             let id = Id::new(OPERATION, &Scope::Global, key);
-            self.0.idem.0.engine.prolong(id, self.0.caller, self.0.policy.ttl).await?;
+            self.0.idem.engine().prolong(id, self.0.caller, self.0.policy.ttl).await?;
         }
         Ok(step)
     }
@@ -113,11 +110,11 @@ impl Drop for Step<'_> {
 
 /// A freed key may take another request, but its finished steps belong to the one that ran them.
 impl Source for Step<'_> {
-    fn caller(&self, _: &Input<'_, '_>) -> Caller {
+    fn caller(&self, _: &Call<'_>) -> Caller {
         self.attempt.0.caller
     }
 
-    fn fingerprint(&self, _: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
+    fn fingerprint(&self, _: &Call<'_>, format: Format) -> Result<Digest, Error> {
         match format {
             Format::One => {
                 let derived = self.attempt.derive(self.name);

@@ -3,19 +3,16 @@
 #[cfg(feature = "sql")]
 pub mod sql;
 
-use std::pin::pin;
-use std::slice;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::call::observe;
-use crate::call::options::Evaluated;
+use crate::call::options::{Evaluated, Key, Options, evaluate};
+use crate::call::{Call, Ending, Grant, Source, execute, observe};
+use crate::engine::Policy;
 use crate::engine::limits::positive;
-use crate::engine::{LeaseKeeper, Policy};
-use crate::identity::Caller;
-use crate::identity::{Scope, Value};
-use crate::{Error, Id, Idempotency};
+use crate::identity::{Caller, Scope, Value};
+use crate::{Error, Id, Idempotency, Outcome};
 
 impl Idempotency {
     /// Issues a token that `caller` can use once within `lifetime`, as `key = token(…)`.
@@ -30,9 +27,9 @@ impl Idempotency {
         caller: &(impl Serialize + ?Sized),
         lifetime: Duration,
     ) -> Result<String, Error> {
-        self.issue(crate::call::options::evaluate(caller), lifetime)
+        self.issue(evaluate(caller), lifetime)
             .await
-            .inspect_err(|error| refuse("idem token", error))
+            .inspect_err(|error| observe::early_refusal("idem token", error))
     }
 
     async fn issue(&self, caller: Evaluated, lifetime: Duration) -> Result<String, Error> {
@@ -45,7 +42,7 @@ impl Idempotency {
         let token = Value::random();
         let holder = caller.caller();
         let id = Id::of_token(&Scope::Value(caller), &token);
-        self.0.engine.issue(id, holder, positive(lifetime)).await?;
+        self.engine().issue(id, holder, positive(lifetime)).await?;
         Ok(token.into_text())
     }
 
@@ -58,11 +55,7 @@ impl Idempotency {
     /// # Ok(()) }
     /// ```
     pub fn lock(&self, resource: &(impl Serialize + ?Sized)) -> Lock {
-        Lock {
-            idem: self.clone(),
-            resource: crate::call::options::evaluate(resource),
-            policy: Policy::DEFAULT,
-        }
+        Lock { idem: self.clone(), resource: evaluate(resource), policy: Policy::DEFAULT }
     }
 }
 
@@ -93,22 +86,25 @@ impl Lock {
     /// [`Error::Locked`] if the wait ran out, or the store is unavailable; `body` has not run.
     /// [`Error::OutcomeUnknown`] if it passed [its time limit](crate::Limits::run_time).
     pub async fn run<F: Future>(&self, body: impl FnOnce(u64) -> F) -> Result<F::Output, Error> {
-        self.hold(body).await.inspect_err(|error| refuse("idem lock", error))
-    }
-
-    async fn hold<F: Future>(&self, body: impl FnOnce(u64) -> F) -> Result<F::Output, Error> {
-        let id = Id::of_lock(self.resource.as_ref().map_err(Error::clone)?);
-        let mut lock = self.idem.0.engine.lock(id, Caller::of([id]), self.policy).await?;
-        let fence = lock.attempt();
-        let body = async { body(fence).await };
-        let output = LeaseKeeper::new(slice::from_mut(&mut lock)).over(pin!(body)).await;
-        lock.free().await;
-        output.ok_or(Error::OutcomeUnknown(id))
+        let options = Options {
+            optional: true,
+            lock: Some(self.resource.clone()),
+            policy: self.policy,
+            ..Options::new(Key::Value(Ok(Value::string(""))))
+        };
+        let call = Call { source: self, ..Call::new(&self.idem, "idem lock", &options) };
+        let body =
+            async |grant: Grant| Ending::NoEffect(body(grant.fence.unwrap_or_default()).await);
+        // A call without a key has no result to replay.
+        let replay = |id, _| Err(Error::RecordUnreadable(id));
+        execute(&call, body, replay).await.map(Outcome::into_inner)
     }
 }
 
-fn refuse(operation: &str, error: &Error) {
-    observe::refusal(&tracing::Span::none(), operation, error);
+impl Source for Lock {
+    fn caller(&self, _: &Call<'_>) -> Caller {
+        self.resource.as_ref().map(Value::caller).unwrap_or_default()
+    }
 }
 
 /// What came of an update that names the version it expects.

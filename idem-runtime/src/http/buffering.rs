@@ -3,60 +3,69 @@
 use std::io;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
-use axum::extract::Request;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
-use futures_util::future::BoxFuture;
+use bytes::Bytes;
+use http::StatusCode;
 use http_body::Body as _;
 use http_body_util::{BodyExt, LengthLimitError};
 
 use super::head::Head;
-use super::{body, problem};
+use super::headers::Headers;
+use super::ignored::Ignored;
+use super::{caller, problem};
 use crate::call::{ambient, observe};
 use crate::engine::Buffer;
+use crate::framework::body::{self, End};
+use crate::framework::{Body, Response};
+use crate::store::BoxError;
 use crate::{Error, Idempotency};
 
-/// Gives `head` the request's body, whose size is limited already, and leaves the request able to
-/// give it again.
-pub(crate) fn buffer_in_place<'r>(
-    request: &'r mut Request,
-    head: &'r mut Head,
-) -> BoxFuture<'r, Result<(), Unread>> {
-    Box::pin(async {
-        let mut buffer = None;
-        let mut reserve = |size: usize| match store(head) {
-            Some(idem) if size > Buffer::FREE_SIZE => {
-                buffer.get_or_insert_with(|| head.new_buffer(idem)).grow_to(size)
-            }
-            _ => Ok(()),
-        };
-        // Asking for the declared size refuses a request before any of it is read.
-        let declared = request.body().size_hint().lower().min(u32::MAX.into());
-        let mut reserved = reserve(declared as usize);
-        let mut read = (Bytes::new(), Ok(None));
-        if reserved.is_ok() {
+/// Gives `head` all of `body`, whose size is limited already, and leaves `body` able to give it again.
+pub(crate) async fn buffer_in_place(body: &mut Body, head: &mut Head) -> Result<(), Unread> {
+    // Asking for the declared size refuses a request before any of it is read.
+    let declared = body.size_hint().lower().min(u32::MAX.into());
+    let mut reserved = reserve(head, declared as usize);
+    let read = match reserved {
+        Ok(()) => {
             let has_room = |size| {
-                reserved = reserve(size);
+                reserved = reserve(head, size);
                 reserved.is_ok()
             };
-            read = body::read(request.body_mut(), has_room).await;
+            body::read(body, has_room).await
         }
-        if let Err(error) = reserved {
-            discard(std::mem::take(request.body_mut()));
-            return Err(Unread::NoRoom(error));
+        Err(_) => (Bytes::new(), End::Whole(None)),
+    };
+    keep(body, head, reserved.map(|()| read))
+}
+
+fn reserve(head: &mut Head, size: usize) -> Result<(), Error> {
+    let Head { layered, buffer, headers, .. } = head;
+    store(layered).map_or(Ok(()), |idem| count(buffer, headers, idem, size))
+}
+
+/// Counts `size` bytes of a request against `idem`'s limit on buffered bytes.
+pub(super) fn count(
+    buffer: &mut Buffer,
+    headers: &Headers,
+    idem: &Idempotency,
+    size: usize,
+) -> Result<(), Error> {
+    buffer.grow_to(idem.engine(), || caller::for_limits(headers, Ignored::of(idem)), size)
+}
+
+fn keep(body: &mut Body, head: &mut Head, read: Result<(Bytes, End), Error>) -> Result<(), Unread> {
+    match read {
+        Err(error) => {
+            discard(std::mem::take(body));
+            Err(Unread::NoRoom(error))
         }
-        let (data, trailers) = match read {
-            (_, Err(Err(error))) => return Err(Unread::Failed(error)),
-            (data, end) => (data, end.ok().flatten()),
-        };
-        if let Some(buffer) = buffer {
-            _ = head.buffer.set(buffer);
+        Ok((_, End::Failed(error))) => Err(Unread::Failed(error.into())),
+        Ok((data, end)) => {
+            let trailers = if let End::Whole(trailers) = end { trailers } else { None };
+            head.body = data.clone();
+            *body = body::whole(data, trailers);
+            Ok(())
         }
-        head.body = data.clone();
-        *request.body_mut() = body::whole(data, trailers);
-        Ok(())
-    })
+    }
 }
 
 /// Reads the rest of a refused request in the background. Closing its connection with bytes unread
@@ -67,20 +76,20 @@ fn discard(mut body: Body) {
 }
 
 /// The store whose limit holds. An attribute's own `store` is not known until its extractors have run.
-fn store(head: &Head) -> Option<&Idempotency> {
-    head.layered.as_ref().or_else(|| ambient::existing())
+fn store(layered: &Option<Idempotency>) -> Option<&Idempotency> {
+    layered.as_ref().or_else(|| ambient::existing())
 }
 
 /// Why a request's body was not read.
 pub(crate) enum Unread {
     NoRoom(Error),
-    Failed(axum::Error),
+    Failed(BoxError),
 }
 
 impl Unread {
     fn has_cause<E: std::error::Error + 'static>(&self, is_it: impl Fn(&E) -> bool) -> bool {
         let Self::Failed(error) = self else { return false };
-        let first: &dyn std::error::Error = error;
+        let first: &dyn std::error::Error = &**error;
         let mut causes = std::iter::successors(Some(first), |cause| (*cause).source());
         causes.any(|cause| cause.downcast_ref().is_some_and(&is_it))
     }
@@ -100,11 +109,12 @@ impl Unread {
         };
         match self {
             Self::Failed(error) => {
-                (status, format!("Failed to buffer the request body: {error}")).into_response()
+                let text = format!("Failed to buffer the request body: {error}");
+                problem::response(status, "text/plain; charset=utf-8", text)
             }
             Self::NoRoom(error) => {
-                observe::refusal(&tracing::Span::none(), head.label(), &error);
-                problem::render(store(head), error.into())
+                observe::early_refusal(head.label(&head.operation), &error);
+                problem::render(store(&head.layered), error.into())
             }
         }
     }

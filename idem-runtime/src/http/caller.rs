@@ -3,14 +3,14 @@
 use super::headers::{Headers, Role};
 use super::ignored::{BUILT_IN, Ignored};
 use crate::Id;
-use crate::call::options::{Input, Key};
+use crate::call::{Call, options::Key};
 use crate::identity::Caller;
 use crate::identity::{ANY, Digest, Hasher};
 
 /// A digest of what is bound, salted with the record's id so that equal credentials cannot be
 /// spotted across records.
-pub(super) fn digest(headers: &Headers, input: &Input<'_, '_>, id: Id) -> Digest {
-    let mut bound = bound(headers, input).peekable();
+pub(super) fn digest(headers: &Headers, call: &Call<'_>, id: Id) -> Digest {
+    let mut bound = bound(headers, call).peekable();
     if bound.peek().is_none() {
         return ANY;
     }
@@ -48,7 +48,7 @@ fn cookies<'h>(
 }
 
 /// The names of what is bound, and no value, as a list for people.
-pub(super) fn names(headers: &Headers, input: &Input<'_, '_>) -> String {
+pub(super) fn names(headers: &Headers, call: &Call<'_>) -> String {
     const MOST: usize = 50;
     let name = |(role, name, value): (Role, &[u8], &[u8])| match role {
         Role::Host => "host".to_owned(),
@@ -57,17 +57,17 @@ pub(super) fn names(headers: &Headers, input: &Input<'_, '_>) -> String {
         Role::Cookie => format!("cookie {}", name.escape_ascii()),
         _ => name.escape_ascii().to_string(),
     };
-    let mut names: Vec<_> = bound(headers, input).map(name).take(MOST).collect();
+    let mut names: Vec<_> = bound(headers, call).map(name).take(MOST).collect();
     names.dedup();
     if names.is_empty() { "none".to_owned() } else { names.join(", ") }
 }
 
 fn bound<'h>(
     headers: &'h Headers,
-    input: &'h Input<'_, '_>,
+    call: &'h Call<'_>,
 ) -> impl Iterator<Item = (Role, &'h [u8], &'h [u8])> {
-    let added = &input.idem.0.ignored;
-    let is_key = |name: &[u8]| matches!(&input.options.key, Key::Header(key) if name.eq_ignore_ascii_case(key.as_bytes()));
+    let added = Ignored::of(call.idem);
+    let is_key = |name: &[u8]| matches!(&call.options.key, Key::Header(key) if name.eq_ignore_ascii_case(key.as_bytes()));
     let hosts = headers.hosts(added).map(|host| (Role::Host, host, &b""[..]));
     let credentials = (headers.with(Role::Credential))
         .filter(move |(name, _)| !is_key(name) && !added.headers.contains(name))

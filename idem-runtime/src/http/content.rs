@@ -5,9 +5,9 @@
 use std::borrow::Cow;
 use std::convert::Infallible;
 
-use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
+use http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
 
 use crate::Error;
 use crate::engine::Format;

@@ -1,9 +1,9 @@
 //! Keeps a compressed answer from a retry that cannot read it.
 
-use axum::http::header::{CONTENT_ENCODING, VARY};
-use axum::response::Response;
+use http::header::{CONTENT_ENCODING, VARY};
 
 use super::headers::{Headers, Role, items};
+use crate::framework::Response;
 use crate::{Error, Id};
 
 /// Refuses `replay` if its encoding was chosen for a first request that accepted more than this one.

@@ -9,16 +9,17 @@ use super::head::Head;
 use super::headers::Role;
 use super::ignored::Ignored;
 use crate::Error;
-use crate::call::options::{Fingerprint, Input};
+use crate::call::{Call, options::Fingerprint};
 use crate::engine::Format;
+use crate::framework::Parameters;
 use crate::identity::json::Equality;
 use crate::identity::{Digest, Hasher};
 
-pub(super) fn digest(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error> {
-    let options = input.options;
+pub(super) fn digest(head: &Head, call: &Call<'_>) -> Result<Digest, Error> {
+    let options = call.options;
     let mut hasher = Hasher::default();
     if options.name.is_none() {
-        hash_place(&mut hasher, head, &input.idem.0.ignored);
+        hash_place(&mut hasher, head, Ignored::of(call.idem));
     }
     if !matches!(options.fingerprint, Fingerprint::Request) {
         hasher.field(options.fingerprint.digest(Format::Two, Equality::Numeric)?);
@@ -41,7 +42,7 @@ pub(super) fn digest(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error
     for (name, value) in modifiers {
         hasher.field(name).field(value);
     }
-    let json_depth = input.idem.0.engine.limits.json_depth;
+    let json_depth = call.idem.engine().limits.json_depth;
     content::hash(&mut hasher, head.headers.content_type(), &head.body, json_depth, Format::Two)?;
     Ok(hasher.finish())
 }
@@ -65,9 +66,9 @@ fn hash_place(hasher: &mut Hasher, head: &Head, ignored: &Ignored) {
 
 /// The values that the route captured. With no route, the whole path counts as one.
 fn hash_parameters(hasher: &mut Hasher, head: &Head) {
-    let parameters = head.parameters.iter().flatten();
-    hasher.count(head.parameters.iter().flatten().count());
-    for (_, value) in parameters {
+    let values = || head.parameters.iter().flat_map(Parameters::values);
+    hasher.count(values().count());
+    for value in values() {
         hasher.field(value);
     }
     if head.is_matched {

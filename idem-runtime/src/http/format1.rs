@@ -5,7 +5,7 @@ use super::content;
 use super::fingerprint::hash_path;
 use super::head::Head;
 use super::headers::Role;
-use crate::call::options::{Fingerprint, Input};
+use crate::call::{Call, options::Fingerprint};
 use crate::engine::{Format, Request};
 use crate::identity::json::Equality;
 use crate::identity::{ANY, Digest, Hasher};
@@ -32,30 +32,29 @@ pub(super) fn caller(head: &Head, id: Id) -> Digest {
     hasher.finish()
 }
 
-pub(super) fn fingerprint(head: &Head, input: &Input<'_, '_>) -> Result<Digest, Error> {
-    if !matches!(input.options.fingerprint, Fingerprint::Request) {
-        return input.options.fingerprint.digest(Format::One, Equality::Written);
+pub(super) fn fingerprint(head: &Head, call: &Call<'_>) -> Result<Digest, Error> {
+    if !matches!(call.options.fingerprint, Fingerprint::Request) {
+        return call.options.fingerprint.digest(Format::One, Equality::Written);
     }
     let mut hasher = Hasher::default();
     hasher.field(head.method.as_str());
     hash_path(&mut hasher, head.sent.path());
     content::hash_fields(&mut hasher, head.sent.query().unwrap_or_default().as_bytes());
-    let json_depth = input.idem.0.engine.limits.json_depth;
+    let json_depth = call.idem.engine().limits.json_depth;
     content::hash(&mut hasher, head.headers.content_type(), &head.body, json_depth, Format::One)?;
     Ok(hasher.finish())
 }
 
 /// Format 1 kept `HEAD` apart from `GET`. Returns whether a `HEAD` request must stay under its own
-/// operation, which `input` names, because its key is in use there. If not, it closes that key to
+/// operation, which `call` names, because its key is in use there. If not, it closes that key to
 /// processes of the last release, with a record that they cannot read.
-pub(super) async fn stays_apart(input: &Input<'_, '_>) -> Result<bool, Error> {
-    let (_, Some(call)) = input.identify()? else { return Ok(false) };
+pub(super) async fn stays_apart(call: &Call<'_>) -> Result<bool, Error> {
+    let Some(claimant) = call.claimant(&call.key()?)? else { return Ok(false) };
     // A token's id has no operation in it.
-    if call.is_token {
+    if claimant.is_token {
         return Ok(true);
     }
-    let engine = &input.idem.0.engine;
     let closed = Request { format: Format::Two, ..Request::ANY }.result(&[]);
-    let close = Write::claim(call.id, closed, call.policy.lease + call.policy.ttl);
-    Ok(engine.write(close).await?.is_some())
+    let close = Write::claim(claimant.id, closed, claimant.policy.lease + claimant.policy.ttl);
+    Ok(call.idem.engine().write(close).await?.is_some())
 }

@@ -2,11 +2,12 @@
 
 use bytes::Bytes;
 
-use super::{content, key, recording};
+use super::{content, key};
 use crate::Id;
 use crate::engine::{Format, Record};
 use crate::identity::Hasher;
 use crate::identity::json::{self, Equality};
+use crate::payload::response;
 
 /// An accepted key means the same when quoted.
 pub fn key(input: &[u8]) {
@@ -21,7 +22,7 @@ pub fn record(input: &[u8]) {
     let Some(record) = Record::decode(input) else { return };
     assert_eq!(record.encode(), input);
     if let Record::Result { payload, .. } = record {
-        _ = recording::replay(Id::from_bytes([0; 16]), Bytes::copy_from_slice(payload));
+        _ = response::replay(Id::from_bytes([0; 16]), Bytes::copy_from_slice(payload));
     }
 }
 

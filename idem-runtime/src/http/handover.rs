@@ -7,27 +7,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
-use axum::extract::{MatchedPath, NestedPath};
-use axum::http::Extensions;
+use http::Extensions;
 use tokio::sync::SetOnce;
-use tokio::time::{Instant, sleep};
-use tracing::Span;
 
 use crate::Error;
-use crate::call::options::{Admission, Input};
-use crate::engine::Record;
-
-/// The longest that a handover is taken to last.
-const PATIENCE: Duration = Duration::from_secs(1);
+use crate::framework::{self, Mount, Template};
 
 #[derive(Clone)]
 pub(crate) struct Handover(Arc<Shared>);
 
 struct Shared {
     /// The route that the layer is on, if it is inside a router.
-    route: Option<MatchedPath>,
+    route: Option<Template>,
     /// The request is with the handler's extractors, whose rejections use no key.
     is_reached: AtomicBool,
     wanted: SetOnce<()>,
@@ -38,7 +30,7 @@ struct Shared {
 impl Handover {
     pub(crate) fn offer(request: &mut Extensions) -> Self {
         let handover = Self(Arc::new(Shared {
-            route: request.get().cloned(),
+            route: framework::template(request).cloned(),
             is_reached: AtomicBool::new(false),
             wanted: SetOnce::new(),
             withdrawn: SetOnce::new(),
@@ -88,30 +80,10 @@ impl Handover {
     /// Whether the layer's route passed the request to another router. That may be the work of a
     /// plain handler, which only the layer protects. `nest_service` is known to have no handler.
     fn was_forwarded(&self, request: &Extensions) -> bool {
-        let Some(route) = self.0.route.as_ref().map(MatchedPath::as_str) else { return false };
+        let Some(route) = self.0.route.as_ref().map(Template::as_str) else { return false };
         let is_nested_here =
-            |nest: &NestedPath| nest.as_str().trim_end_matches('/') == route.trim_end_matches('/');
-        request.get().map(MatchedPath::as_str) != Some(route)
-            && !request.get().is_some_and(is_nested_here)
+            |nest: &Mount| nest.as_str().trim_end_matches('/') == route.trim_end_matches('/');
+        framework::template(request).map(Template::as_str) != Some(route)
+            && !framework::mount(request).is_some_and(is_nested_here)
     }
-}
-
-/// Admits a call of the layer. A claim for another caller or request may be about to be withdrawn,
-/// for a handler to whose options the two do not conflict. So it is given a moment to go.
-pub(crate) async fn admit<'a>(input: &Input<'a, '_>, span: &Span) -> Result<Admission<'a>, Error> {
-    let mut admitted = input.admit(span).await;
-    let mut deadline = None;
-    let mut pause = Duration::from_millis(2);
-    while let Err(Error::KeyReused(id) | Error::CallerMismatch(id)) = admitted {
-        let entry = Box::pin(input.idem.0.engine.read(id)).await?;
-        let record = entry.as_ref().and_then(|entry| Record::decode(&entry.value));
-        let deadline = *deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
-        if matches!(record, Some(Record::Result { .. })) || Instant::now() >= deadline {
-            break;
-        }
-        Box::pin(sleep(pause.mul_f32(rand::random()))).await;
-        pause = (pause * 2).min(PATIENCE / 10);
-        admitted = Box::pin(input.admit(span)).await;
-    }
-    admitted
 }

@@ -1,23 +1,21 @@
 //! What identifies a request, kept while the request itself goes on to the handler.
 
 use std::fmt;
-use std::sync::OnceLock;
 
-use axum::extract::{FromRequestParts, MatchedPath, NestedPath, OriginalUri, RawPathParams};
-use axum::http::{Method, Uri, request::Parts};
 use bytes::Bytes;
-use futures_util::FutureExt;
+use http::{Method, Uri, request::Parts};
 
 use super::handover::Handover;
 use super::headers::{Headers, Role};
+use super::ignored::Ignored;
 use super::{caller, fingerprint, format1, key};
-use crate::call::ambient;
-use crate::call::options::{Input, Source};
+use crate::call::{Call, Source, ambient};
 use crate::engine::{Buffer, Format, Front};
-use crate::identity::Caller;
-use crate::identity::{Digest, Value};
+use crate::framework::{self, Mount, Parameters, Template};
+use crate::identity::{Caller, Digest, Value};
 use crate::{Error, Id, Idempotency};
 
+#[doc(hidden)]
 pub struct Head {
     pub(crate) method: Method,
     /// The method and the route's template, without the names of its parameters.
@@ -28,13 +26,13 @@ pub struct Head {
     pub(crate) routed: Uri,
     /// Whether the route's template and `parameters` together give the whole path as routed.
     pub(crate) is_matched: bool,
-    pub(crate) parameters: Option<RawPathParams>,
+    pub(crate) parameters: Option<Parameters>,
     /// Where a service is nested, if it has no route to say so.
-    pub(crate) mount: Option<NestedPath>,
+    pub(crate) mount: Option<Mount>,
     pub(crate) headers: Headers,
     pub(crate) body: Bytes,
     /// Counts `body` against the limit on buffered bytes.
-    pub(crate) buffer: OnceLock<Buffer>,
+    pub(crate) buffer: Buffer,
     pub(crate) layered: Option<Idempotency>,
     /// From a protecting layer around this call.
     pub(crate) handover: Option<Handover>,
@@ -42,27 +40,23 @@ pub struct Head {
 
 impl Head {
     pub(crate) fn new(request: &mut Parts, key_length: usize, is_optional: bool) -> Box<Self> {
-        let route = request.extensions.get().map(MatchedPath::as_str);
+        let route = framework::template(&request.extensions).map(Template::as_str);
         let operation = operation(operation_method(&request.method), route.unwrap_or_default());
         let has_route = route.is_some();
         let is_literal = route.is_some_and(|route| !route.contains('{'));
-        // This extractor only reads an extension, so it is ready at once.
-        let parameters = (!is_literal)
-            .then(|| RawPathParams::from_request_parts(request, &()).now_or_never()?.ok())
-            .flatten();
+        let parameters = if is_literal { None } else { Parameters::of(request) };
         let extensions = &request.extensions;
-        let sent = extensions.get().map_or(&request.uri, |OriginalUri(original)| original);
         Box::new(Self {
             method: request.method.clone(),
             operation,
-            sent: sent.clone(),
+            sent: framework::original_uri(request).clone(),
             routed: request.uri.clone(),
             is_matched: is_literal || (has_route && parameters.is_some()),
             parameters,
-            mount: if has_route { None } else { extensions.get().cloned() },
+            mount: if has_route { None } else { framework::mount(extensions).cloned() },
             headers: Headers::new(request, key_length),
             body: Bytes::new(),
-            buffer: OnceLock::new(),
+            buffer: Buffer::default(),
             handover: Handover::reach(extensions, is_optional).cloned(),
             layered: ambient::scoped().or_else(|| extensions.get().cloned()),
         })
@@ -72,16 +66,12 @@ impl Head {
         operation_method(&self.method)
     }
 
-    /// The operation, for metrics. A client can make up methods, and must not make up labels.
-    pub(crate) fn label(&self) -> &str {
+    /// `operation`, for metrics. A client can make up methods, and must not make up labels.
+    pub(super) fn label<'o>(&self, operation: &'o str) -> &'o str {
         let is_standard =
             matches!(self.method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
                 || self.method.is_safe();
-        if is_standard { &self.operation } else { "other" }
-    }
-
-    pub(crate) fn new_buffer(&self, idem: &Idempotency) -> Buffer {
-        idem.0.engine.buffer(caller::for_limits(&self.headers, &idem.0.ignored))
+        if is_standard { operation } else { "other" }
     }
 }
 
@@ -113,27 +103,31 @@ impl Source for Head {
         Front::Handler
     }
 
+    fn label<'c>(&self, call: &Call<'c>) -> &'c str {
+        call.options.name.unwrap_or_else(|| Head::label(self, call.operation))
+    }
+
     fn header(&self, name: &str) -> Result<Option<Value<'_>>, Error> {
         let keys = self.headers.with(Role::PossibleKey);
         let keys = keys.filter(|(kept, _)| kept.eq_ignore_ascii_case(name.as_bytes()));
         Ok(key::read(keys.map(|(_, key)| key))?.map(Value::string))
     }
 
-    fn caller(&self, input: &Input<'_, '_>) -> Caller {
-        caller::for_limits(&self.headers, &input.idem.0.ignored)
+    fn caller(&self, call: &Call<'_>) -> Caller {
+        caller::for_limits(&self.headers, Ignored::of(call.idem))
     }
 
-    fn credentials(&self, input: &Input<'_, '_>, format: Format, id: Id) -> Digest {
+    fn credentials(&self, call: &Call<'_>, format: Format, id: Id) -> Digest {
         match format {
             Format::One => format1::caller(self, id),
-            Format::Two => caller::digest(&self.headers, input, id),
+            Format::Two => caller::digest(&self.headers, call, id),
         }
     }
 
-    fn fingerprint(&self, input: &Input<'_, '_>, format: Format) -> Result<Digest, Error> {
+    fn fingerprint(&self, call: &Call<'_>, format: Format) -> Result<Digest, Error> {
         match format {
-            Format::One => format1::fingerprint(self, input),
-            Format::Two => fingerprint::digest(self, input),
+            Format::One => format1::fingerprint(self, call),
+            Format::Two => fingerprint::digest(self, call),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
-use axum::http::request::Parts;
+use http::request::Parts;
 
 use super::ignored::{BUILT_IN, Ignored};
 

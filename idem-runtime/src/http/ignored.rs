@@ -1,6 +1,6 @@
 //! The headers and cookies that do not tell callers apart. Every other one does.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use foldhash::HashSet;
 
@@ -15,6 +15,14 @@ pub(super) static BUILT_IN: LazyLock<Ignored> = LazyLock::new(|| Ignored {
 pub(crate) struct Ignored {
     pub(super) headers: Names,
     pub(super) cookies: Names,
+}
+
+impl Ignored {
+    /// What the application has added to the built-in lists.
+    pub(super) fn of(idem: &Idempotency) -> &Self {
+        static NOTHING: LazyLock<Ignored> = LazyLock::new(Ignored::default);
+        idem.extension().unwrap_or(&NOTHING)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -57,14 +65,12 @@ impl Idempotency {
     /// ```
     /// let idem = idem_runtime::Idempotency::memory().ignore_header("X-Gateway-Hop-*");
     /// ```
-    pub fn ignore_header(mut self, name: &str) -> Self {
-        Arc::make_mut(&mut self.0).ignored.headers.add(&name.to_ascii_lowercase());
-        self
+    pub fn ignore_header(self, name: &str) -> Self {
+        self.with_extension(|added: &mut Ignored| added.headers.add(&name.to_ascii_lowercase()))
     }
 
     /// Like [`ignore_header`](Self::ignore_header), for a cookie. Case counts in a cookie's name.
-    pub fn ignore_cookie(mut self, name: &str) -> Self {
-        Arc::make_mut(&mut self.0).ignored.cookies.add(name);
-        self
+    pub fn ignore_cookie(self, name: &str) -> Self {
+        self.with_extension(|added: &mut Ignored| added.cookies.add(name))
     }
 }

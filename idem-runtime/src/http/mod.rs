@@ -1,6 +1,5 @@
-//! The axum front end: what [`#[idempotent]`](crate::idempotent) does around a handler's body.
+//! Protection for HTTP services: the tower layer, refusals as responses, and versions in headers.
 
-mod body;
 pub(crate) mod buffering;
 mod caller;
 mod content;
@@ -14,24 +13,22 @@ pub mod fuzz;
 pub(crate) mod handover;
 pub(crate) mod head;
 mod headers;
-pub(crate) mod ignored;
+mod ignored;
 mod key;
 mod layer;
 mod no_effect;
 pub(crate) mod problem;
-pub(crate) mod recording;
+mod protect;
 mod stream;
 mod with_store;
 
-use axum::http::HeaderName;
-
-pub use self::layer::{Callers, Protect, ProtectLayer};
+pub use self::detach::DetachOnDrop;
+pub use self::layer::{Callers, ProtectLayer};
 pub use self::no_effect::NoEffect;
 pub use self::problem::Problem;
-pub use self::recording::is_hop_by_hop;
+pub use self::protect::Protect;
 pub use self::with_store::WithStore;
-pub use crate::axum::blind::CallerBlind;
-pub use crate::axum::version::{ETag, IfMatch};
-
-/// The header that marks a replayed response, with the value `true`.
-pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+#[cfg(feature = "axum")]
+pub use crate::axum::{blind::CallerBlind, version::ETag, version::IfMatch};
+pub use crate::framework::{Body, IntoResponse};
+pub use crate::payload::response::{REPLAYED, is_hop_by_hop};

@@ -1,6 +1,6 @@
 //! How a handler says that nothing happened.
 
-use axum::response::{IntoResponse, Response};
+use crate::framework::{IntoResponse, Response};
 
 /// A response that frees its key, because the body has had no effect. A retry runs the body again,
 /// and may be a corrected request, unless a crash, a rollback or an earlier attempt has
@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 /// Return it from a handler, or use it in an error type's `IntoResponse`:
 ///
 /// ```
-/// use axum::http::StatusCode;
+/// use http::StatusCode;
 /// use axum::response::{IntoResponse, Response};
 /// use idem_runtime::NoEffect;
 ///

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderValue, StatusCode};
-use axum::response::{IntoResponse, Response};
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, StatusCode};
 
+use crate::framework::{IntoResponse, Response};
 use crate::{Error, Id, Idempotency};
 
-pub(crate) type Render = Arc<dyn Fn(Problem) -> Response + Send + Sync>;
+/// The application's own format for refusals.
+#[derive(Clone, Default)]
+struct Render(Option<Arc<dyn Fn(Problem) -> Response + Send + Sync>>);
 
 /// A refusal. As a response it is RFC 9457 `application/problem+json`.
 #[derive(Clone, Debug)]
@@ -68,10 +70,21 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let retry_after = self.error.is_transient().then_some([(RETRY_AFTER, ONE_SECOND)]);
         let document = document(self.status(), self.error.code(), &self.detail(), self.error.id());
-        (retry_after, document).into_response()
+        if self.error.is_transient() { retry_later(document) } else { document }
     }
+}
+
+pub(super) fn response(status: StatusCode, media_type: &'static str, body: String) -> Response {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+    response
+}
+
+fn retry_later(mut response: Response) -> Response {
+    response.headers_mut().entry(RETRY_AFTER).or_insert(HeaderValue::from_static("1"));
+    response
 }
 
 pub(crate) fn document(status: StatusCode, code: &str, detail: &str, id: Option<Id>) -> Response {
@@ -87,18 +100,16 @@ pub(crate) fn document(status: StatusCode, code: &str, detail: &str, id: Option<
     if let Some(id) = id {
         body["id"] = id.to_string().into();
     }
-    (status, [(CONTENT_TYPE, "application/problem+json")], body.to_string()).into_response()
+    response(status, "application/problem+json", body.to_string())
 }
 
 /// The answer while a body goes on past `accept_after`.
 pub(crate) fn accepted() -> Response {
     let detail =
         "The request is still running. Send it again, with the same key, to collect its result.";
-    let body = axum::Json(serde_json::json!({ "code": "accepted", "detail": detail }));
-    (StatusCode::ACCEPTED, [(RETRY_AFTER, ONE_SECOND)], body).into_response()
+    let body = serde_json::json!({ "code": "accepted", "detail": detail });
+    retry_later(response(StatusCode::ACCEPTED, "application/json", body.to_string()))
 }
-
-const ONE_SECOND: HeaderValue = HeaderValue::from_static("1");
 
 impl Idempotency {
     /// Renders refusals in the application's own format. `Retry-After` is still added where due.
@@ -110,24 +121,20 @@ impl Idempotency {
     /// });
     /// ```
     pub fn render_refusals<R: IntoResponse>(
-        mut self,
+        self,
         render: impl Fn(Problem) -> R + Send + Sync + 'static,
     ) -> Self {
-        Arc::make_mut(&mut self.0).render =
-            Some(Arc::new(move |problem| render(problem).into_response()));
-        self
+        let render = Arc::new(move |problem| render(problem).into_response());
+        self.with_extension(|current: &mut Render| current.0 = Some(render))
     }
 }
 
 /// Renders a refusal, in the application's format if it has one.
-pub(crate) fn render(idem: Option<&Idempotency>, problem: Problem) -> Response {
-    let Some(render) = idem.and_then(|idem| idem.0.render.as_ref()) else {
+pub(super) fn render(idem: Option<&Idempotency>, problem: Problem) -> Response {
+    let Some(Render(Some(render))) = idem.and_then(Idempotency::extension) else {
         return problem.into_response();
     };
     let is_transient = problem.error.is_transient();
-    let mut response = render(problem);
-    if is_transient {
-        response.headers_mut().entry(RETRY_AFTER).or_insert(ONE_SECOND);
-    }
-    response
+    let response = render(problem);
+    if is_transient { retry_later(response) } else { response }
 }

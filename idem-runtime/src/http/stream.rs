@@ -7,20 +7,21 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use axum::body::Body;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::response::Response;
 use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http_body::{Body as _, Frame};
 use tokio::sync::mpsc;
+use tracing::Instrument;
 
-use super::recording::{self, Recorder, Recording};
-use crate::Error;
-use crate::call::ambient;
-use crate::call::options::Payload;
-use crate::engine::{Buffer, Claim, LeaseKeeper};
+use crate::Idempotency;
+use crate::call::{PendingResult, Recorded, ambient};
+use crate::engine::Buffer;
+use crate::framework::{self, Body, BodyError, Response};
+use crate::identity::Caller;
+use crate::payload::Payload;
+use crate::payload::response::{Recorder, unmarked};
 
-type FrameResult = Result<Frame<Bytes>, axum::Error>;
+type FrameResult = Result<Frame<Bytes>, BodyError>;
 
 /// Whether `response` has no known size, and may yet end within `limit`.
 pub(super) fn is_recordable(response: &Response, limit: usize) -> bool {
@@ -36,50 +37,42 @@ pub(super) fn is_recordable(response: &Response, limit: usize) -> bool {
         && !is_event_stream()
 }
 
-/// Returns the response to send. `claim` is settled when its stream ends. Only a commit can fail.
-pub(super) async fn record(
-    mut claim: Box<Claim<'_>>,
-    response: Response,
-    limit: usize,
-) -> Result<Response, Error> {
-    let (parts, body) = recording::unmarked(response).into_parts();
-    let unrecorded = claim.request().result(&Recording::unrecorded(parts.status).parts());
-    claim.await_result(unrecorded.clone()).await?;
-
+/// Returns the response to send, and the result, which is saved when the stream ends.
+pub(super) fn record(response: Response, idem: &Idempotency, limit: usize) -> (Response, Recorded) {
+    let (parts, body) = unmarked(response).into_parts();
     let (client, pieces) = mpsc::unbounded_channel();
     let length =
         parts.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let reader = Reader {
-        body,
-        client,
-        limit,
-        buffer: claim.engine.buffer(claim.caller()),
-        length,
-        data: Vec::new(),
-        held: None,
-    };
-    let relay = relay(claim.into_owned(), reader, Recorder::new(&parts), unrecorded);
-    ambient::spawn(ambient::scoped(), relay);
-    Ok(Response::from_parts(parts, Body::new(Relayed { pieces, rest: None })))
+    let recorder = Recorder::new(&parts);
+    let idem = idem.clone();
+    let finish = Box::new(move |pending: PendingResult| {
+        let reader = Reader {
+            body,
+            client,
+            limit,
+            idem,
+            caller: pending.claim.caller,
+            buffer: Buffer::default(),
+            length,
+            data: Vec::new(),
+            held: None,
+        };
+        let span = pending.span.clone();
+        ambient::spawn(ambient::scoped(), relay(pending, reader, recorder).instrument(span));
+    });
+    let recorded = Recorded::Later { fallback: Payload::unrecorded(parts.status), finish };
+    (Response::from_parts(parts, Body::new(Relayed { pieces, rest: None })), recorded)
 }
 
-async fn relay(
-    mut claim: Box<Claim<'static>>,
-    mut reader: Reader,
-    recorder: Recorder,
-    unrecorded: Bytes,
-) {
-    let lease_keeper = LeaseKeeper::new(std::slice::from_mut(&mut claim));
-    let is_whole = lease_keeper.over(poll_fn(|cx| reader.poll(cx))).await == Some(true);
-    let Reader { body, client, data, held, .. } = reader;
-    let result = if is_whole {
-        let trailers = held.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref());
-        claim.request().result(&recorder.finish(data.into(), trailers).parts())
-    } else {
-        unrecorded
+async fn relay(pending: PendingResult, mut reader: Reader, recorder: Recorder) {
+    let mut is_whole = false;
+    let result = async {
+        is_whole = poll_fn(|cx| reader.poll(cx)).await;
+        let trailers = reader.held.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref());
+        is_whole.then(|| recorder.finish(std::mem::take(&mut reader.data).into(), trailers))
     };
-    // Any transaction has been committed, so this cannot fail.
-    _ = claim.finish(result).await;
+    pending.save(result).await;
+    let Reader { body, client, held, .. } = reader;
     let rest = if is_whole { Body::empty() } else { body };
     for piece in held.map(Piece::Frame).into_iter().chain([Piece::Rest(rest)]) {
         _ = client.send(piece);
@@ -97,6 +90,8 @@ struct Reader {
     /// `limit` bounds what it can hold.
     client: mpsc::UnboundedSender<Piece>,
     limit: usize,
+    idem: Idempotency,
+    caller: Caller,
     buffer: Buffer,
     /// The `Content-Length`, at which the client takes the response for complete.
     length: Option<usize>,
@@ -137,7 +132,7 @@ impl Reader {
     }
 
     fn has_room(&mut self, size: usize) -> bool {
-        size <= self.limit && (size <= Buffer::FREE_SIZE || self.buffer.grow_to(size).is_ok())
+        size <= self.limit && self.buffer.grow_to(self.idem.engine(), || self.caller, size).is_ok()
     }
 
     /// Sends the held frame, unless the client has gone, and holds `next` in its place.
@@ -156,7 +151,7 @@ struct Relayed {
 
 impl http_body::Body for Relayed {
     type Data = Bytes;
-    type Error = axum::Error;
+    type Error = BodyError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<FrameResult>> {
         loop {
@@ -168,7 +163,7 @@ impl http_body::Body for Relayed {
                 Some(Piece::Rest(rest)) => self.rest = Some(rest),
                 None => {
                     self.rest = Some(Body::empty());
-                    return Poll::Ready(Some(Err(axum::Error::new(
+                    return Poll::Ready(Some(Err(framework::body_error(
                         "the response's stream panicked",
                     ))));
                 }

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use axum::http::Request;
+use http::Request;
 use tokio::task::futures::TaskLocalFuture;
 use tower_service::Service;
 

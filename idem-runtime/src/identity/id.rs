@@ -16,9 +16,9 @@ impl Id {
         match scope {
             Scope::Global => hasher.count(0),
             Scope::Credentials => hasher.count(1),
-            Scope::Value(value) => value.hash(hasher.count(2)),
+            Scope::Value(value) => value.add_to(hasher.count(2)),
         };
-        Self(key.hash(&mut hasher).finish())
+        Self(key.add_to(&mut hasher).finish())
     }
 
     // No operation's name starts with a zero byte, so these share no id with a key.

@@ -62,7 +62,7 @@ impl Json {
 
     /// Format 1 hashed a fingerprint's value as it does a key.
     pub(crate) fn format_1_digest(&self) -> Result<Digest, ValueError> {
-        Ok(Value::of_json(self.text.clone())?.hash(&mut Hasher::default()).finish())
+        Ok(Value::of_json(self.text.clone())?.add_to(&mut Hasher::default()).finish())
     }
 }
 
@@ -73,7 +73,7 @@ impl fmt::Debug for Json {
 }
 
 /// A key, scope or lock in canonical form: a string's own text, or else canonical JSON.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Value<'a> {
     text: Cow<'a, str>,
     is_string: bool,
@@ -132,7 +132,7 @@ impl<'a> Value<'a> {
         self.text.into_owned()
     }
 
-    pub(super) fn hash<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
+    pub(super) fn add_to<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
         hasher.count(self.is_string.into()).field(&*self.text)
     }
 }

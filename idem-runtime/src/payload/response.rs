@@ -1,17 +1,19 @@
 //! From a response to a record's payload, and back. `docs/format.md` has the layout.
 
-use axum::body::Body;
-use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use axum::http::{StatusCode, response::Parts};
-use axum::response::Response;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::{StreamExt, stream};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{StatusCode, response::Parts};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyStream, StreamBody};
 
-use super::{REPLAYED, body};
-use crate::call::options::Payload;
+use super::{Payload, Rest, Start};
+use crate::framework::body::{self, End};
+use crate::framework::{Body, Response};
 use crate::{Error, Id};
+
+/// The header that marks a replayed response, with the value `true`.
+pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
 const RECORDED: u8 = 1;
 const UNRECORDED: u8 = 2;
@@ -19,33 +21,24 @@ const WITH_TRAILERS: u8 = 7;
 const UNRENDERED: u8 = 8;
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
-/// What is kept of a response.
-pub(crate) struct Recording {
-    /// All that comes before the HTTP body.
-    start: Vec<u8>,
-    body: Bytes,
-}
-
-impl Payload for Recording {
-    fn parts(&self) -> [&[u8]; 2] {
-        [&self.start, &self.body]
-    }
-}
-
-impl Recording {
+impl Payload {
     /// Says only that there was a response.
-    pub(super) fn unrecorded(status: StatusCode) -> Self {
+    pub(crate) fn unrecorded(status: StatusCode) -> Self {
         Self::only_status(UNRECORDED, status)
     }
 
     fn only_status(kind: u8, status: StatusCode) -> Self {
         let [high, low] = status.as_u16().to_be_bytes();
-        Self { start: vec![kind, high, low], body: Bytes::new() }
+        Self::of_response(vec![kind, high, low], Bytes::new())
+    }
+
+    fn of_response(start: Vec<u8>, body: Bytes) -> Self {
+        Self { start: Start::Response(start), rest: Rest::Shared(body) }
     }
 }
 
 /// A recording that has its status and headers, and waits for its HTTP body.
-pub(super) struct Recorder {
+pub(crate) struct Recorder {
     status: StatusCode,
     /// `None` if the headers do not fit the format.
     start: Option<Vec<u8>>,
@@ -54,7 +47,7 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new(response: &Parts) -> Self {
+    pub(crate) fn new(response: &Parts) -> Self {
         let Parts { status, headers, extensions, .. } = response;
         let mut start = Vec::with_capacity(64);
         start.put_u8(RECORDED);
@@ -67,9 +60,9 @@ impl Recorder {
         Self { status: *status, start, may_be_unrendered: expects_body && !extensions.is_empty() }
     }
 
-    pub(super) fn finish(self, body: Bytes, trailers: Option<&HeaderMap>) -> Recording {
+    pub(crate) fn finish(self, body: Bytes, trailers: Option<&HeaderMap>) -> Payload {
         if self.may_be_unrendered && body.is_empty() && trailers.is_none() {
-            return Recording::only_status(UNRENDERED, self.status);
+            return Payload::only_status(UNRENDERED, self.status);
         }
         let start = self.start.and_then(|mut start| {
             if let Some(trailers) = trailers {
@@ -78,37 +71,40 @@ impl Recorder {
             }
             Some(start)
         });
-        start.map_or_else(|| Recording::unrecorded(self.status), |start| Recording { start, body })
+        start.map_or_else(
+            || Payload::unrecorded(self.status),
+            |start| Payload::of_response(start, body),
+        )
     }
 }
 
 /// `response`, without any claim of its own to be a replay.
-pub(super) fn unmarked(mut response: Response) -> Response {
+pub(crate) fn unmarked(mut response: Response) -> Response {
     response.headers_mut().remove(REPLAYED);
     response
 }
 
 /// Records `response`. Its HTTP body is kept if its size is known and within `limit`, and is
 /// otherwise left unread.
-pub(crate) async fn record(response: Response, limit: usize) -> (Response, Recording) {
+pub(crate) async fn record(response: Response, limit: usize) -> (Response, Payload) {
     let (parts, mut body) = unmarked(response).into_parts();
     let fits = body.size_hint().exact().is_some_and(|size| size <= limit as u64);
-    let (body, recording) = if fits && !parts.status.is_informational() {
-        match body::read(&mut body, |size| size <= limit).await {
-            (data, Ok(trailers)) => {
-                let recording = Recorder::new(&parts).finish(data.clone(), trailers.as_ref());
-                (body::whole(data, trailers), recording)
-            }
-            (data, Err(stray)) => {
-                let read = stream::iter([Ok(Frame::data(data)), stray.map(Frame::data)]);
-                let body = Body::new(StreamBody::new(read.chain(BodyStream::new(body))));
-                (body, Recording::unrecorded(parts.status))
-            }
+    if !fits || parts.status.is_informational() {
+        let payload = Payload::unrecorded(parts.status);
+        return (Response::from_parts(parts, body), payload);
+    }
+    let (data, end) = body::read(&mut body, |size| size <= limit).await;
+    let next = match end {
+        End::Whole(trailers) => {
+            let payload = Recorder::new(&parts).finish(data.clone(), trailers.as_ref());
+            return (Response::from_parts(parts, body::whole(data, trailers)), payload);
         }
-    } else {
-        (body, Recording::unrecorded(parts.status))
+        End::NoRoom(data) => Ok(Frame::data(data)),
+        End::Failed(error) => Err(error),
     };
-    (Response::from_parts(parts, body), recording)
+    let frames = stream::iter([Ok(Frame::data(data)), next]).chain(BodyStream::new(body));
+    let payload = Payload::unrecorded(parts.status);
+    (Response::from_parts(parts, Body::new(StreamBody::new(frames))), payload)
 }
 
 fn encode_fields(
@@ -135,6 +131,7 @@ fn encode_fields(
 }
 
 /// Whether the header `name` is for one connection only, and so is neither stored nor forwarded.
+#[doc(hidden)]
 pub fn is_hop_by_hop(name: &HeaderName, headers: &HeaderMap) -> bool {
     let listed = headers.get_all(header::CONNECTION).iter();
     let mut listed = listed.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
@@ -177,14 +174,20 @@ pub(crate) fn replay(id: Id, payload: Bytes) -> Result<Response, Error> {
     Ok(response)
 }
 
+pub(super) fn describe(payload: Bytes) -> Option<(String, Option<Bytes>)> {
+    let (status, stored) = decode(payload)?;
+    let body = if let Stored::Whole { body, .. } = stored { Some(body) } else { None };
+    Some((status.as_str().to_owned(), body))
+}
+
 /// What a payload has besides its status.
-pub(crate) enum Stored {
+enum Stored {
     Whole { headers: HeaderMap, body: Bytes, trailers: Option<Box<HeaderMap>> },
     Unrecorded,
     Unrendered,
 }
 
-pub(crate) fn decode(mut payload: Bytes) -> Option<(StatusCode, Stored)> {
+fn decode(mut payload: Bytes) -> Option<(StatusCode, Stored)> {
     let kind = payload.try_get_u8().ok()?;
     let status = StatusCode::from_u16(payload.try_get_u16().ok()?).ok()?;
     let stored = match kind {
@@ -244,7 +247,7 @@ mod tests {
             body: Vec<u8>,
             cut: prop::sample::Index,
         ) {
-            let builder = Response::builder().status(status);
+            let builder = http::Response::builder().status(status);
             let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value.as_bytes()));
             let response = builder.body(Body::from(body.clone())).unwrap();
             let (first, recording) = record(response, 1000).now_or_never().unwrap();
@@ -254,7 +257,7 @@ mod tests {
             prop_assert_eq!((again.status(), again.headers()), (first.status(), first.headers()));
             prop_assert_eq!(again.collect().now_or_never().unwrap().unwrap().to_bytes(), body);
 
-            let head = Bytes::from(recording.start);
+            let head = Bytes::copy_from_slice(recording.parts()[0]);
             prop_assert!(decode(head.slice(..cut.index(head.len()))).is_none());
         }
     }

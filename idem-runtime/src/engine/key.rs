@@ -1,0 +1,525 @@
+//! The life of a key, from claim to settlement.
+//!
+//! ```text
+//! nothing ──claim──▶ running ──save────▶ result ──ttl──▶ nothing
+//!                    │     └──release──▶ freed, and as good as nothing
+//!                    └─lease runs out──▶ lapsed: outcome unknown, unless `on_crash` says otherwise
+//! ```
+//!
+//! The file follows that order:
+//!
+//! 1. [`Engine::begin`] writes a claim, or finds a record in the way and [judges](Claimant::judge) it.
+//! 2. [`Claim::renew`] extends the lease while the body runs.
+//! 3. [`Claim::flush`] settles the claim: it replaces it with a result, or frees the key.
+//! 4. If the claim is dropped before that, as by a cancellation, a panic or a failed save, its `Drop`
+//!    starts a task that repeats the [`PendingWrite`] until the store has it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+use super::record::{Binding, Owner};
+use super::single_flight::{Leader, Observed};
+use super::usage::Share;
+use super::{Claimant, Engine, Format, Front, OnCrash, Policy, Record, Request, Seed};
+use crate::identity::Caller;
+use crate::store::{FailureKind, Store, StoreError, Write};
+use crate::{Error, Id};
+
+// 1. Claiming
+
+/// What a call has once it has asked for its key.
+pub(crate) enum Begun<C> {
+    /// The claim under which to run the body.
+    Run(C),
+    /// The payload of the key's result.
+    Replay(Bytes),
+}
+
+/// How a claim reaches the store: by itself, or inside a transaction.
+pub(super) trait ClaimWriter: Send {
+    /// Writes `claim`'s record, or else returns what is in its way.
+    fn write(
+        &mut self,
+        claim: &mut Claim,
+    ) -> impl Future<Output = Result<Option<Observed>, Error>> + Send;
+}
+
+impl Engine {
+    /// Claims the key, or waits for the result of the call that did.
+    pub(crate) fn begin(
+        self: &Arc<Self>,
+        claimant: &Claimant<'_>,
+    ) -> impl Future<Output = Result<Begun<Claim>, Error>> {
+        self.begin_with(claimant, Directly)
+    }
+
+    pub(super) async fn begin_with(
+        self: &Arc<Self>,
+        claimant: &Claimant<'_>,
+        mut writer: impl ClaimWriter,
+    ) -> Result<Begun<Claim>, Error> {
+        let id = claimant.id;
+        // Only a result is used here. A claim may be about to be replaced, which only its leader knows.
+        if let Some(record) = self.store.peek(id).or_else(|| self.cache.get(id))
+            && let Some(Record::Result { .. }) = Record::decode(&record)
+            && let Verdict::Replay(payload) = claimant.judge(&Observed::of(record))?
+        {
+            return Ok(Begun::Replay(payload));
+        }
+        let mut waiting = None;
+        loop {
+            let follower = match self.local.single_flight.lead_or_follow(id) {
+                Err(follower) => follower,
+                Ok(leader) => {
+                    let mut claim = Claim::new(self, leader, claimant);
+                    let seen = match claim.contend(claimant, &mut writer).await {
+                        Ok(None) => return Ok(Begun::Run(claim)),
+                        Ok(Some(seen)) => seen,
+                        Err(error) => return Err(claim.fail(error)),
+                    };
+                    let mut leader = claim.leader.take();
+                    drop(claim);
+                    match claimant.judge(&seen) {
+                        Ok(Verdict::Wait) if !claimant.policy.wait.is_zero() => {
+                            self.poll_in_background(leader, seen)
+                        }
+                        verdict => {
+                            leader.resign(|| Some(Ok(seen)));
+                            return match verdict? {
+                                Verdict::Replay(payload) => Ok(Begun::Replay(payload)),
+                                _ => Err(Error::InProgress(id)),
+                            };
+                        }
+                    }
+                }
+            };
+            if let Some(payload) = Box::pin(self.follow(follower, claimant, &mut waiting)).await? {
+                return Ok(Begun::Replay(payload));
+            }
+        }
+    }
+}
+
+/// What a call does about the record that its key holds, unless it is refused.
+pub(super) enum Verdict {
+    Replay(Bytes),
+    Wait,
+    Take(Vacancy),
+}
+
+/// A key that can be claimed.
+#[derive(Default)]
+pub(super) struct Vacancy {
+    /// The freed or lapsed record to replace, if the key holds one.
+    pub(super) over: Option<Bytes>,
+    pub(super) attempts: u64,
+    /// The record is a lapsed claim.
+    crashed: bool,
+    /// What a token had left. Freeing it again gives it no more.
+    lifetime: Option<Duration>,
+    /// Set once an attempt may have derived a key. The key then stays bound to its request.
+    pub(super) seed: Option<Seed>,
+}
+
+impl Claimant<'_> {
+    pub(super) fn judge(&self, seen: &Observed) -> Result<Verdict, Error> {
+        let Observed::Record(record, left) = seen else { return Ok(Verdict::Wait) };
+        let take = |attempts, crashed: bool, seed| {
+            let lifetime = (self.is_token && !crashed).then_some(*left);
+            Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime, seed })
+        };
+        let decoded = Record::decode(record).ok_or(Error::RecordUnreadable(self.id))?;
+        if let Some(first) = decoded.request() {
+            self.compare(first)?;
+        }
+        match decoded {
+            Record::Freed { attempts, binding, .. } => {
+                Ok(take(attempts, false, binding.map(|binding| binding.seed)))
+            }
+            Record::Result { payload: [], .. } => {
+                let outcome = "a result that the store refused".to_owned();
+                Err(Error::NotReplayable { id: self.id, outcome })
+            }
+            Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
+            claim if claim.is_running(*left) => Ok(Verdict::Wait),
+            Record::Claim { is_committed: true, .. } => {
+                Err(Error::NotReplayable { id: self.id, outcome: "a commit".to_owned() })
+            }
+            Record::Claim { .. } if self.policy.on_crash == OnCrash::Refuse => {
+                Err(Error::OutcomeUnknown(self.id))
+            }
+            Record::Claim { attempt, request, seed, .. } => {
+                // In format 1, keys were derived from the claim's own digests.
+                let is_seed = request.format == Format::One && self.derives_keys;
+                Ok(take(attempt, true, if is_seed { Some(request) } else { seed }))
+            }
+        }
+    }
+}
+
+/// The right to run a body for one key. It is settled by `flush`, or else when it is dropped.
+pub(crate) struct Claim {
+    pub(super) engine: Arc<Engine>,
+    pub(super) leader: Leader,
+    /// Its place under `Limits::running`. Without one it writes nothing.
+    running: Option<Share>,
+    front: Front,
+    pub(crate) caller: Caller,
+    pub(super) policy: Policy,
+    pub(crate) request: Request,
+    pub(crate) seed: Option<Seed>,
+    owner: Owner,
+    pub(super) vacancy: Vacancy,
+    /// The claim as written. Every later write names it, and so checks the owner.
+    pub(super) record: Bytes,
+    /// The lease and the time limit count from here.
+    created: Instant,
+    /// What `flush` or `Drop` will write.
+    pub(crate) pending: PendingWrite,
+}
+
+/// What must be written to settle a claim, given how far its call has come.
+#[derive(Clone)]
+pub(crate) enum PendingWrite {
+    /// The claim was not written, or is settled.
+    Nothing,
+    /// The claim may have been written, and no body ran under it: leave the key as it was found.
+    Withdrawal,
+    /// The body started, and has no result: let the claim lapse at once.
+    Crash,
+    /// The body ran, and may run again: free the key.
+    Release,
+    /// The body finished: save this record.
+    Result(Bytes),
+}
+
+impl Claim {
+    fn new(engine: &Arc<Engine>, leader: Leader, claimant: &Claimant<'_>) -> Self {
+        Self {
+            engine: Arc::clone(engine),
+            leader,
+            running: engine.local.running.admit(claimant.caller, engine.limits.running),
+            front: claimant.front,
+            caller: claimant.caller,
+            policy: claimant.policy,
+            request: claimant.request,
+            seed: None,
+            owner: rand::random::<u128>().to_ne_bytes(),
+            vacancy: Vacancy::default(),
+            record: Bytes::new(),
+            created: Instant::now(),
+            pending: PendingWrite::Nothing,
+        }
+    }
+
+    /// Tries to write the claim. Returns `None` once it is written, or else what is in its way.
+    async fn contend(
+        &mut self,
+        claimant: &Claimant<'_>,
+        writer: &mut impl ClaimWriter,
+    ) -> Result<Option<Observed>, Error> {
+        let Claimant { id, is_token, .. } = *claimant;
+        let mut seen = if is_token { self.engine.look(id).await? } else { None };
+        // Each further round means that another process changed the record meanwhile.
+        for _ in 0..8 {
+            let vacancy = match seen.as_ref().map(|seen| claimant.judge(seen)) {
+                None if is_token => return Err(Error::TokenInvalid),
+                None => Vacancy::default(),
+                Some(Ok(Verdict::Take(vacancy))) => vacancy,
+                Some(_) => return Ok(seen),
+            };
+            seen = match self.running {
+                Some(_) => {
+                    self.prepare(vacancy, claimant)?;
+                    writer.write(self).await?
+                }
+                None => Some(self.read_past_limit(vacancy).await?),
+            };
+            // A write does not say how long the record in its way has left.
+            let needs_time_left = match &seen {
+                None => {
+                    self.leader.publish(Ok(Observed::of(self.record.clone())));
+                    return Ok(None);
+                }
+                Some(Observed::Uncommitted) => false,
+                Some(Observed::Record(record, _)) => {
+                    is_token
+                        || self.engine.cache.is_on()
+                        || matches!(Record::decode(record), Some(Record::Claim { .. }))
+                }
+            };
+            if needs_time_left {
+                seen = self.engine.look(id).await?;
+            }
+        }
+        Ok(Some(Observed::Uncommitted))
+    }
+
+    /// Makes the record that would claim `vacancy`.
+    fn prepare(&mut self, vacancy: Vacancy, claimant: &Claimant<'_>) -> Result<(), Error> {
+        self.vacancy =
+            Vacancy { attempts: (claimant.attempts_before)(vacancy.attempts), ..vacancy };
+        self.seed = match self.vacancy.seed {
+            None if claimant.derives_keys => Some(claimant.format_1.request(claimant)?),
+            seed => seed,
+        };
+        let record = Record::Claim {
+            request: self.request,
+            owner: self.owner,
+            attempt: self.attempt(),
+            ttl: self.policy.ttl,
+            front: self.front,
+            seed: self.seed,
+            is_committed: false,
+            operation: claimant.operation,
+        };
+        self.record = record.encode();
+        Ok(())
+    }
+
+    /// Past `Limits::running` no key is claimed, but one that has a record still gets its answer.
+    async fn read_past_limit(&self, vacancy: Vacancy) -> Result<Observed, StoreError> {
+        match self.engine.read(self.id()).await? {
+            Some(entry) if vacancy.over.is_none() => Ok(Observed::of(entry.value)),
+            _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")),
+        }
+    }
+
+    /// Gives up because of `error`, which the duplicates share if nothing is left to undo.
+    fn fail(mut self, error: Error) -> Error {
+        if self.is_settled() {
+            self.leader.resign(|| Some(Err(error.clone())));
+        }
+        error
+    }
+
+    /// The write that takes the vacancy with `value`.
+    pub(super) fn write_over_vacancy(&self, value: Bytes, keep: Duration) -> Write {
+        Write { over: self.vacancy.over.clone(), claim: true, ..self.write_over_claim(value, keep) }
+    }
+
+    /// The write that replaces this claim with `value`, and fails if the key has another owner.
+    pub(super) fn write_over_claim(&self, value: Bytes, keep: Duration) -> Write {
+        Write {
+            may_block: self.front == Front::Lock,
+            caller: self.caller,
+            ..Write::replace(self.id(), self.record.clone(), value, keep)
+        }
+    }
+
+    /// How long the store keeps a running claim. Once no more than `ttl` of that is left, it has lapsed.
+    pub(super) fn lease_and_ttl(&self) -> Duration {
+        self.policy.lease + self.policy.ttl
+    }
+
+    pub(crate) fn id(&self) -> Id {
+        self.leader.id
+    }
+
+    pub(crate) fn attempt(&self) -> u64 {
+        self.vacancy.attempts.saturating_add(1)
+    }
+
+    pub(crate) fn follows_crash(&self) -> bool {
+        self.vacancy.crashed
+    }
+}
+
+struct Directly;
+
+impl ClaimWriter for Directly {
+    async fn write(&mut self, claim: &mut Claim) -> Result<Option<Observed>, Error> {
+        // Set first, because this future may be dropped while the write is on its way.
+        claim.pending = PendingWrite::Withdrawal;
+        let write = claim.write_over_vacancy(claim.record.clone(), claim.lease_and_ttl());
+        let found = claim.engine.write(write).await;
+        let is_unwritten =
+            found.as_ref().map_or_else(|error| !error.is_uncertain(), Option::is_some);
+        if is_unwritten {
+            claim.pending = PendingWrite::Nothing;
+        }
+        Ok(found?.map(Observed::of))
+    }
+}
+
+// 2. Running
+
+impl Claim {
+    /// When the body has used up `Limits::run_time`.
+    pub(super) fn time_limit(&self) -> Instant {
+        self.created + self.engine.limits.run_time
+    }
+
+    /// Renews the lease each time that a third of it has passed. It returns only if the key has passed
+    /// to another owner. A [`LeaseKeeper`](super::LeaseKeeper) polls it beside the body.
+    pub(super) async fn renew(&self) {
+        let lease = self.policy.lease;
+        let mut due = self.created + lease / 3;
+        loop {
+            sleep_until(due).await;
+            let sent = Instant::now();
+            let renewal = self.write_over_claim(self.record.clone(), self.lease_and_ttl());
+            // A renewal that hangs must not hold up the next one.
+            let renewed = timeout_at(sent + lease / 3, self.engine.write(renewal));
+            due = match Box::pin(renewed).await {
+                Ok(Ok(None)) => sent + lease / 3,
+                Ok(Ok(Some(_))) => {
+                    return tracing::warn!(id = %self.id(), "a running body lost its claim to a later attempt");
+                }
+                Ok(Err(_)) | Err(_) => sent + lease / 10,
+            };
+        }
+    }
+
+    /// Keeps the key for this request if it is freed, because the body has derived a key from it.
+    pub(crate) fn bind(&mut self) {
+        self.vacancy.seed = self.seed;
+    }
+}
+
+// 3. Settling
+
+impl Claim {
+    /// Tries the pending write once, and resigns as leader if the store answered. If it did not, `Drop`
+    /// goes on trying.
+    pub(crate) async fn flush(&mut self) {
+        if let Some(mut settlement) = self.settlement()
+            && let Ok(is_written) = settlement.send(&self.engine).await
+        {
+            // After a withdrawal the duplicates have nothing to learn, and contend afresh.
+            let is_news = is_written && !matches!(self.pending, PendingWrite::Withdrawal);
+            self.pending = PendingWrite::Nothing;
+            self.leader.resign(|| is_news.then(|| Ok(settlement.observed())));
+        }
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        matches!(self.pending, PendingWrite::Nothing)
+    }
+
+    /// Gives `error` to the duplicates that are waiting, so that they do not each try in turn.
+    pub(crate) fn share_refusal(&self, error: &Error) {
+        self.leader.publish(Err(error.clone()));
+    }
+
+    /// The pending write, as the record to store.
+    fn settlement(&self) -> Option<Settlement> {
+        let ttl = self.policy.ttl;
+        let Vacancy { over, attempts, crashed, seed, .. } = &self.vacancy;
+        let (value, keep) = match (&self.pending, over) {
+            (PendingWrite::Nothing, _) => return None,
+            (PendingWrite::Result(record), _) => (record.clone(), ttl),
+            // A claim that is kept for no more than its `ttl` has lapsed.
+            (PendingWrite::Crash, _) => (self.record.clone(), ttl),
+            (PendingWrite::Release, _) => self.freed(self.attempt(), *seed),
+            (PendingWrite::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
+                Some(Record::Claim { ttl, .. }) => (lapsed.clone(), ttl),
+                _ => return None,
+            },
+            (PendingWrite::Withdrawal, _) => self.freed(*attempts, *seed),
+        };
+        Some(Settlement { write: self.write_over_claim(value, keep), earlier: over.clone() })
+    }
+
+    /// The record of a freed key, which is bound if it has a seed, and how long to keep it.
+    pub(super) fn freed(&self, attempts: u64, seed: Option<Seed>) -> (Bytes, Duration) {
+        let binding = seed.map(|seed| Binding { request: self.request, seed });
+        let record = Record::Freed { owner: self.owner, attempts, binding };
+        (record.encode(), self.vacancy.lifetime.unwrap_or(self.lease_and_ttl()))
+    }
+}
+
+/// The last write of a claim.
+struct Settlement {
+    write: Write,
+    /// What the claim was to replace. The key may hold it still, or again after a failover.
+    earlier: Option<Bytes>,
+}
+
+impl Settlement {
+    /// Returns whether it was written. If not, the key has passed to another owner.
+    async fn send(&mut self, engine: &Engine) -> Result<bool, StoreError> {
+        let error = match self.send_as_it_is(engine).await {
+            Ok(is_written) => return Ok(is_written),
+            Err(error) => error,
+        };
+        // If the store refuses this too, the result was not the cause, and is kept for the next try.
+        let write = without_result(self.write.clone(), error)?;
+        let shorter = Self { write, earlier: self.earlier.clone() };
+        let is_written = Box::pin(shorter.send_as_it_is(engine)).await?;
+        *self = shorter;
+        Ok(is_written)
+    }
+
+    async fn send_as_it_is(&self, engine: &Engine) -> Result<bool, StoreError> {
+        let mut found = engine.write(self.write.clone()).await?;
+        // The claim itself may still be on its way, and land between these tries.
+        for over in [&self.earlier, &self.write.over] {
+            if found.is_some() && found == *over {
+                found = engine.write(Write { over: found, ..self.write.clone() }).await?;
+            }
+        }
+        Ok(found.is_none())
+    }
+
+    fn observed(&self) -> Observed {
+        Observed::Record(self.write.value.clone(), self.write.keep)
+    }
+}
+
+/// If `error` refuses a result for good, gives a write that says only that there was one.
+pub(super) fn without_result(write: Write, error: StoreError) -> Result<Write, StoreError> {
+    match Record::decode(&write.value) {
+        Some(Record::Result { request, payload: [_, ..] })
+            if error.kind() == FailureKind::Permanent =>
+        {
+            tracing::warn!(id = %write.id, cause = %error, "the store refuses a result, so idem tries to record only that there was one");
+            Ok(Write { value: request.result(&[]), ..write })
+        }
+        _ => Err(error),
+    }
+}
+
+// 4. A claim that is dropped unsettled
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // With no runtime left, the claim stays as it is, and lapses when its lease runs out.
+        if let Some(settlement) = self.settlement()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            // The task stays the key's leader, so duplicates in this process get their answer at once.
+            self.leader.publish(Ok(settlement.observed()));
+            let leader = self.leader.take();
+            let running = self.running.take();
+            let engine = Arc::clone(&self.engine);
+            runtime.spawn(async move {
+                settlement.send_until_written(&engine).await;
+                drop((leader, running));
+            });
+        }
+    }
+}
+
+impl Settlement {
+    /// Keeps trying for as long as the record would have lived. Even a permanent failure ends when
+    /// someone mends its cause.
+    async fn send_until_written(mut self, engine: &Engine) {
+        let _unsaved = engine.local.unsaved.admit(self.write.caller, usize::MAX);
+        let id = self.write.id;
+        let start = Instant::now();
+        let mut pause = Duration::from_millis(10);
+        while let Err(cause) = self.send(engine).await {
+            if start.elapsed() >= self.write.keep {
+                return tracing::error!(%id, %cause, "a key's outcome expired unsaved");
+            }
+            tracing::debug!(%id, %cause, "a key's outcome is not saved yet");
+            sleep(pause).await;
+            let longest = if cause.kind() == FailureKind::Transient { 500 } else { 5000 };
+            pause = (pause * 2).min(Duration::from_millis(longest));
+        }
+    }
+}
