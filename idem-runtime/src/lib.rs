@@ -24,11 +24,11 @@ mod axum;
 mod backends;
 pub mod call;
 mod engine;
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 mod framework;
 mod function;
 mod guards;
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub mod http;
 mod identity;
 mod payload;
@@ -50,7 +50,7 @@ pub use crate::engine::{Error, Limits};
 #[cfg(feature = "sql")]
 pub use crate::guards::sql;
 pub use crate::guards::{Lock, Moved, StateMachine, Versioned};
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub use crate::http::NoEffect;
 pub use crate::identity::{Id, InvalidId};
 pub use crate::store::SetupError;

@@ -86,7 +86,7 @@ pub enum State {
 #[non_exhaustive]
 pub enum Resolution {
     /// A handler's response.
-    #[cfg(feature = "axum")]
+    #[cfg(feature = "http")]
     Response(crate::framework::Response),
     /// A function's `Ok` value.
     Value(serde_json::Value),
@@ -205,7 +205,7 @@ impl Idempotency {
                 Payload::of_json(true, Some(value.to_string().into()), limit)
             }
             (Resolution::Bytes(bytes), Front::Other) => Payload::of_bytes(bytes, limit),
-            #[cfg(feature = "axum")]
+            #[cfg(feature = "http")]
             (Resolution::Response(response), Front::Handler) => {
                 payload::response::record(response, limit).await.1
             }

@@ -31,7 +31,7 @@ pub(crate) fn scope<F: Future>(idem: Idempotency, future: F) -> TaskLocalFuture<
 }
 
 /// Like `scope`, for the future that `call` makes and for `call` itself.
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub(crate) fn scope_call<F: Future>(
     idem: &Idempotency,
     call: impl FnOnce() -> F,
@@ -45,7 +45,7 @@ pub(crate) fn scoped() -> Option<Idempotency> {
 }
 
 /// Runs `task` in the background, in the current span and with `scoped` as its store.
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub(crate) fn spawn(scoped: Option<Idempotency>, task: impl Future<Output = ()> + Send + 'static) {
     use tracing::Instrument;
 
@@ -59,7 +59,7 @@ pub(crate) fn spawn(scoped: Option<Idempotency>, task: impl Future<Output = ()> 
 }
 
 /// What `get` would give, if that takes no decision to use the built-in store.
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub(crate) fn existing() -> Option<&'static Idempotency> {
     AMBIENT.get().and_then(|_| get().ok())
 }

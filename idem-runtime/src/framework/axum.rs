@@ -9,6 +9,7 @@ use http::request::Parts;
 use http::{Extensions, Uri};
 
 use super::Request;
+use crate::store::BoxError;
 
 pub(crate) type BodyError = axum::Error;
 
@@ -20,6 +21,10 @@ pub(crate) type Mount = NestedPath;
 
 pub(crate) fn body_error(cause: &'static str) -> BodyError {
     axum::Error::new(cause)
+}
+
+pub(crate) fn boxed_error(error: BodyError) -> BoxError {
+    error.into_inner()
 }
 
 pub(crate) fn template(request: &Extensions) -> Option<&Template> {

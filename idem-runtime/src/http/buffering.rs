@@ -15,7 +15,7 @@ use super::{caller, problem};
 use crate::call::{ambient, observe};
 use crate::engine::Buffer;
 use crate::framework::body::{self, End};
-use crate::framework::{Body, Response};
+use crate::framework::{self, Body, Response};
 use crate::store::BoxError;
 use crate::{Error, Idempotency};
 
@@ -58,7 +58,7 @@ fn keep(body: &mut Body, head: &mut Head, read: Result<(Bytes, End), Error>) -> 
             discard(std::mem::take(body));
             Err(Unread::NoRoom(error))
         }
-        Ok((_, End::Failed(error))) => Err(Unread::Failed(error.into())),
+        Ok((_, End::Failed(error))) => Err(Unread::Failed(framework::boxed_error(error))),
         Ok((data, end)) => {
             let trailers = if let End::Whole(trailers) = end { trailers } else { None };
             head.body = data.clone();

@@ -1,7 +1,7 @@
 //! The part of a record that holds a body's result. Its first byte says what kind of result follows.
 //! `docs/format.md` has the layouts.
 
-#[cfg(feature = "axum")]
+#[cfg(feature = "http")]
 pub(crate) mod response;
 
 use bytes::Bytes;
@@ -23,7 +23,7 @@ pub(crate) struct Payload {
 
 enum Start {
     Kind([u8; 1]),
-    #[cfg(feature = "axum")]
+    #[cfg(feature = "http")]
     Response(Vec<u8>),
 }
 
@@ -36,7 +36,7 @@ impl Payload {
     pub(crate) fn parts(&self) -> [&[u8]; 2] {
         let start: &[u8] = match &self.start {
             Start::Kind(kind) => kind,
-            #[cfg(feature = "axum")]
+            #[cfg(feature = "http")]
             Start::Response(start) => start,
         };
         match &self.rest {
@@ -95,9 +95,9 @@ pub(crate) fn describe(payload: Bytes) -> Option<(String, Option<Bytes>)> {
         ERR => ("err", true),
         OK_UNKEPT => ("ok", false),
         ERR_UNKEPT => ("err", false),
-        #[cfg(feature = "axum")]
+        #[cfg(feature = "http")]
         _ => return response::describe(payload),
-        #[cfg(not(feature = "axum"))]
+        #[cfg(not(feature = "http"))]
         _ => return None,
     };
     Some((outcome.to_owned(), is_kept.then(|| payload.slice(1..))))
