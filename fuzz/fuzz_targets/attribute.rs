@@ -5,7 +5,6 @@
 #[path = "../../idem-macros/src"]
 mod macros {
     pub mod attribute;
-    pub mod duration;
     pub mod expand;
     pub mod function;
     pub mod handler;
@@ -14,7 +13,7 @@ mod macros {
     pub mod valid;
 }
 use macros::attribute::Attribute;
-use macros::{duration, expand, function, handler, item, options, valid};
+use macros::{expand, function, handler, item, options, valid};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // syn recurses once for each level of nesting, as rustc does.

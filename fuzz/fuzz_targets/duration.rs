@@ -1,10 +1,7 @@
 #![no_main]
 
-#[path = "../../idem-macros/src/duration.rs"]
-mod duration;
-
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Ok(millis) = duration::millis(text) {
-        assert_eq!(duration::millis(&format!("{millis}ms")), Ok(millis));
+    if let Ok(millis) = idem_duration::millis(text) {
+        assert_eq!(idem_duration::millis(&format!("{millis}ms")), Ok(millis));
     }
 });

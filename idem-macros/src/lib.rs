@@ -4,7 +4,6 @@
 //! into the runtime. The expansion cannot fail, and knows no store.
 
 mod attribute;
-mod duration;
 mod expand;
 mod function;
 mod handler;

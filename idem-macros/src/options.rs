@@ -7,8 +7,6 @@ use syn::{
     Error, Expr, ExprLit, Ident, Lit, LitStr, Pat, PatType, Path, Result, Token, parse_quote,
 };
 
-use crate::duration;
-
 /// Each option, and an example of its value.
 const OPTIONS: [(&str, &str); 15] = [
     ("key", "header(\"Idempotency-Key\")"),
@@ -271,7 +269,7 @@ fn name(expr: &Expr) -> Result<LitStr> {
 
 fn millis(input: ParseStream<'_>) -> Result<(u64, Span)> {
     let text = string(&input.parse()?, "write the duration in quotes, as in \"30m\"")?;
-    let millis = duration::millis(&text.value());
+    let millis = idem_duration::millis(&text.value());
     Ok((
         millis.map_err(|fix| Error::new(text.span(), format!("invalid duration; {fix}")))?,
         text.span(),

@@ -70,15 +70,10 @@ fn parse_upstream(url: &str) -> Result<Authority, &'static str> {
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let span = text
-        .parse::<jiff::Span>()
-        .ok()
-        .filter(|span| span.is_positive() && text == text.to_lowercase());
-    let duration =
-        span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
-    duration
-        .map(jiff::SignedDuration::unsigned_abs)
-        .ok_or("write a duration such as 30m, 12h or 7d")
+    match idem_duration::millis(text)? {
+        0 => Err("write a duration above zero"),
+        millis => Ok(Duration::from_millis(millis)),
+    }
 }
 
 impl Proxy {

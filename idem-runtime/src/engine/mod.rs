@@ -34,6 +34,7 @@ use self::lock_queue::LockQueues;
 pub(crate) use self::record::{Format, Front, Record, Request, Seed};
 use self::single_flight::SingleFlight;
 pub(crate) use self::transaction::{SharedTransaction, TransactionClaim};
+#[cfg(feature = "http")]
 pub(crate) use self::usage::Buffer;
 use self::usage::Usage;
 use crate::Id;

@@ -80,7 +80,8 @@ impl Handover {
     /// Whether the layer's route passed the request to another router. That may be the work of a
     /// plain handler, which only the layer protects. `nest_service` is known to have no handler.
     fn was_forwarded(&self, request: &Extensions) -> bool {
-        let Some(route) = self.0.route.as_ref().map(Template::as_str) else { return false };
+        let Some(route) = &self.0.route else { return false };
+        let route = route.as_str();
         let is_nested_here =
             |nest: &Mount| nest.as_str().trim_end_matches('/') == route.trim_end_matches('/');
         framework::template(request).map(Template::as_str) != Some(route)

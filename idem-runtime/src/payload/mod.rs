@@ -23,7 +23,6 @@ pub(crate) struct Payload {
 
 enum Start {
     Kind([u8; 1]),
-    #[cfg(feature = "http")]
     Response(Vec<u8>),
 }
 
@@ -36,7 +35,6 @@ impl Payload {
     pub(crate) fn parts(&self) -> [&[u8]; 2] {
         let start: &[u8] = match &self.start {
             Start::Kind(kind) => kind,
-            #[cfg(feature = "http")]
             Start::Response(start) => start,
         };
         match &self.rest {

@@ -1,15 +1,20 @@
-//! Durations such as `"1h30m"`.
+//! The durations that idem's attributes and its command take, such as `1h30m`.
 
 const UNITS: [(&str, u64); 5] =
     [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", DAY)];
 const DAY: u64 = 86_400_000;
 const LONGEST: u64 = 3650 * DAY;
 
-/// The duration in milliseconds, or what to write instead.
-pub(crate) fn millis(text: &str) -> Result<u64, &'static str> {
+/// The duration in milliseconds.
+///
+/// # Errors
+///
+/// `text` is not a duration. The error says what to write instead.
+pub fn millis(text: &str) -> Result<u64, &'static str> {
     const FORM: &str =
         "write whole numbers of `ms`, `s`, `m`, `h` or `d`, as in \"30m\" or \"1h30m\"";
-    let (mut rest, mut total) = (text.trim(), 0_u64);
+    let mut rest = text.trim();
+    let mut total = 0_u64;
     loop {
         let (digits, tail) = split(rest, |c| c.is_ascii_digit());
         let (unit, tail) = split(tail, char::is_alphabetic);
@@ -33,11 +38,12 @@ fn split(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn parts_add_up(parts in prop::collection::vec((0..500u64, 0..5usize, " ?"), 1..5)) {
