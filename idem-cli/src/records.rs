@@ -16,13 +16,13 @@ const COLUMNS: [&str; 6] = ["id", "state", "operation", "attempt", "outcome", "s
 
 fn row(record: &Inspected) -> Value {
     let mut row = match &record.state {
-        State::Running { operation, attempt } => {
+        State::Running { operation, attempt, .. } => {
             json!({ "state": "running", "operation": operation, "attempt": attempt })
         }
-        State::Unknown { operation, attempt } => {
+        State::Unknown { operation, attempt, .. } => {
             json!({ "state": "unknown", "operation": operation, "attempt": attempt })
         }
-        State::Done { outcome, body } => {
+        State::Done { outcome, body, .. } => {
             json!({ "state": "done", "outcome": outcome, "replayable": body.is_some() })
         }
         State::Free => json!({ "state": "free" }),

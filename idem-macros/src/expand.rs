@@ -139,8 +139,8 @@ impl Options {
                 if #grant.follows_crash() {
                     match #recovery {
                         #runtime::Recovery::Done(#result) => return #done,
-                        #runtime::Recovery::Unknown => return #unknown,
                         #runtime::Recovery::Run => {}
+                        _ => return #unknown,
                     }
                 }
             });

@@ -1,5 +1,7 @@
 //! The process-wide store, in a process that starts on the built-in one.
 
+use std::time::Duration;
+
 use axum::{Router, routing::post};
 use idem_runtime::store::MemoryStore;
 use idem_runtime::{Idempotency, SetupError, idempotent};
@@ -31,6 +33,12 @@ async fn nothing_falls_back_to_memory_unnoticed() {
     let opened = Idempotency::connect(&Database::sqlite().await.url).await;
     assert!(matches!(opened, Err(SetupError::BuiltInUsed)));
     client.post("/pay", "k").await.replays(&first);
+    world.hold_only(2);
+    let running = client.post("/pay", "running").spawn();
+    world.started(2).await;
+    assert_eq!(Idempotency::current().unwrap().drain(Duration::ZERO).await, 1);
+    world.release();
+    running.await.unwrap().ran(200);
     assert_eq!(log.text().matches("one process only").count(), 1);
 
     // An application's own store is open by the time that idem sees it.
@@ -38,5 +46,5 @@ async fn nothing_falls_back_to_memory_unnoticed() {
     assert!(log.text().contains("their keys can run again"));
     client.post("/pay", "new").await.refused(500, "misconfigured");
     client.post("/own", "new").await.ran(200);
-    assert_eq!(world.runs(), 2);
+    assert_eq!(world.runs(), 3);
 }

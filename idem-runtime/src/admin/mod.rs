@@ -15,6 +15,7 @@ use crate::{Error, Id, Idempotency};
 
 /// The `scope` of the call that a record is looked up for.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Whose<'a> {
     /// `scope = global`, the default of functions.
     Global,
@@ -55,6 +56,7 @@ pub struct Inspected {
 #[non_exhaustive]
 pub enum State {
     /// A body is running.
+    #[non_exhaustive]
     Running {
         /// The operation's name.
         operation: String,
@@ -62,6 +64,7 @@ pub enum State {
         attempt: u64,
     },
     /// A body was interrupted.
+    #[non_exhaustive]
     Unknown {
         /// The operation's name.
         operation: String,
@@ -69,6 +72,7 @@ pub enum State {
         attempt: u64,
     },
     /// A body finished.
+    #[non_exhaustive]
     Done {
         /// How: a status such as `201`, or `ok` or `err` for a function.
         outcome: String,
@@ -106,7 +110,13 @@ pub enum RepairError {
     Refused(&'static str),
     /// The store failed.
     #[error("the store failed: {0}")]
-    Store(#[from] StoreError),
+    Store(StoreError),
+}
+
+impl From<StoreError> for RepairError {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
 }
 
 /// A pass over every record. See [`Idempotency::scan`].

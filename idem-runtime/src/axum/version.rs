@@ -21,28 +21,41 @@ pub struct IfMatch(pub i64);
 impl CallerBlind for IfMatch {}
 
 impl<S: Sync> FromRequestParts<S> for IfMatch {
-    type Rejection = Response;
+    type Rejection = IfMatchRejection;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Response> {
-        let tags: Vec<_> = parts
-            .headers
-            .get_all(IF_MATCH)
-            .iter()
-            .map(|tag| tag.to_str().unwrap_or("?").trim())
-            .collect();
-        let refuse = |status, code, detail| problem::document(status, code, detail, None);
-        let version = match tags[..] {
-            [] | ["*" | ""] => {
-                let detail = "Send the ETag that you last read in the If-Match header.";
-                return Err(refuse(StatusCode::PRECONDITION_REQUIRED, "version_required", detail));
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, IfMatchRejection> {
+        let tags = parts.headers.get_all(IF_MATCH).iter();
+        let tags: Vec<_> = tags.map(|tag| tag.to_str().unwrap_or("?").trim()).collect();
+        match tags[..] {
+            [] | ["*" | ""] => Err(IfMatchRejection::Missing),
+            [tag] => {
+                let version = tag.trim_start_matches("W/").trim_matches('"').parse();
+                version.map(Self).map_err(|_| IfMatchRejection::Invalid)
             }
-            [tag] => tag.trim_start_matches("W/").trim_matches('"').parse().ok(),
-            _ => None,
+            _ => Err(IfMatchRejection::Invalid),
+        }
+    }
+}
+
+/// Why [`IfMatch`] refused a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum IfMatchRejection {
+    /// The header is absent, empty or `*`: 428 `version_required`.
+    #[error("Send the ETag that you last read in the If-Match header.")]
+    Missing,
+    /// It holds something that no [`ETag`] gave: 412 `version_stale`.
+    #[error("If-Match must hold exactly one ETag of this resource. Read it again.")]
+    Invalid,
+}
+
+impl IntoResponse for IfMatchRejection {
+    fn into_response(self) -> Response {
+        let (status, code) = match self {
+            Self::Missing => (StatusCode::PRECONDITION_REQUIRED, "version_required"),
+            Self::Invalid => (StatusCode::PRECONDITION_FAILED, "version_stale"),
         };
-        let detail = "If-Match must hold exactly one ETag of this resource. Read it again.";
-        version
-            .map(Self)
-            .ok_or_else(|| refuse(StatusCode::PRECONDITION_FAILED, "version_stale", detail))
+        problem::document(status, code, &self.to_string(), None)
     }
 }
 

@@ -127,6 +127,7 @@ impl Attempt {
 ///
 /// EXPR gives this, or a future of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Recovery<T> {
     /// It took effect. Record this result, and answer with it.
     Done(T),

@@ -17,12 +17,14 @@ pub enum Error {
         "The idempotency key is missing or empty. Send a unique one, such as a UUID, in {place}, \
          and the same one with each retry."
     )]
+    #[non_exhaustive]
     KeyMissing {
         /// Where the key belongs.
         place: String,
     },
     /// The key is malformed.
     #[error("The idempotency key is invalid: {reason}.")]
+    #[non_exhaustive]
     KeyInvalid {
         /// The rule that it breaks.
         reason: &'static str,
@@ -53,6 +55,7 @@ pub enum Error {
         "The first request with this key finished with {outcome}, but its answer cannot be \
          replayed. Look up the result; do not send the request under a new key."
     )]
+    #[non_exhaustive]
     NotReplayable {
         /// The key's record.
         id: Id,
@@ -106,6 +109,7 @@ pub enum Error {
     CommitUnknown(#[source] StoreError),
     /// JSON is nested deeper than [`Limits::json_depth`](crate::Limits::json_depth).
     #[error("The JSON is nested more than {limit} levels deep. Send a flatter document.")]
+    #[non_exhaustive]
     TooDeep {
         /// The deepest nesting allowed.
         limit: usize,
@@ -115,6 +119,7 @@ pub enum Error {
         "The request is larger than the idempotency layer's limit of {limit} bytes. Send less, or \
          have this service raise the layer's `max_body`."
     )]
+    #[non_exhaustive]
     TooLarge {
         /// The largest size allowed, in bytes.
         limit: u64,

@@ -29,6 +29,9 @@ pub use self::problem::Problem;
 pub use self::protect::Protect;
 pub use self::with_store::WithStore;
 #[cfg(feature = "axum")]
-pub use crate::axum::{blind::CallerBlind, version::ETag, version::IfMatch};
+pub use crate::axum::{
+    blind::CallerBlind,
+    version::{ETag, IfMatch, IfMatchRejection},
+};
 pub use crate::framework::{Body, IntoResponse};
 pub use crate::payload::response::{REPLAYED, is_hop_by_hop};

@@ -61,6 +61,11 @@ impl StoreError {
         Self { uncertain: true, ..self }
     }
 
+    /// The error of the store's client, to downcast.
+    pub fn cause(&self) -> &(dyn std::error::Error + Send + Sync + 'static) {
+        &*self.cause
+    }
+
     /// Whether the call may have taken effect.
     pub fn is_uncertain(&self) -> bool {
         self.uncertain
@@ -78,9 +83,10 @@ impl fmt::Display for StoreError {
     }
 }
 
+/// Its text is its cause's, so its source is the cause's source.
 impl std::error::Error for StoreError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.cause)
+        self.cause.source()
     }
 }
 
@@ -98,7 +104,7 @@ pub enum SetupError {
     Feature(&'static str),
     /// The server could not be reached, or refused the connection.
     #[error("cannot open the store ({0}); check its address and credentials")]
-    Connect(#[source] StoreError),
+    Connect(StoreError),
     /// The server cannot keep the promise as it is configured.
     #[error("{0}")]
     Unsuitable(String),

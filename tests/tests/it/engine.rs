@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use axum::routing::post;
-use idem_runtime::store::{MemoryStore, Store, Write};
-use idem_runtime::{Idempotency, Limits, idempotent};
+use idem_runtime::admin::RepairError;
+use idem_runtime::store::{MemoryStore, Store, StoreError, Write};
+use idem_runtime::{Idempotency, Limits, SetupError, idempotent};
 use idem_tests::app::App;
 use idem_tests::eventually;
 use idem_tests::hooked::{Fate, Hooked};
@@ -160,4 +161,17 @@ async fn the_local_cache_holds_only_finished_results_and_none_past_expiry() {
     })
     .await
     .ran(200);
+}
+
+#[tokio::test]
+async fn an_error_chain_gives_each_cause_once() {
+    let (store, idem) = Hooked::over(MemoryStore::new());
+    store.on_write(|_| Fate::Refuse);
+    let refusal = idem.operation("ship").once("k", async {}).await.unwrap_err();
+    let cause = || StoreError::refused("refused by the test");
+    let errors: [anyhow::Error; 3] =
+        [refusal.into(), SetupError::Connect(cause()).into(), RepairError::from(cause()).into()];
+    for error in errors {
+        assert_eq!(format!("{error:#}").matches("refused by the test").count(), 1, "{error:#}");
+    }
 }
