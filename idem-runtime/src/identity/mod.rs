@@ -7,6 +7,7 @@ mod hasher;
 mod id;
 pub(crate) mod json;
 mod shape;
+mod sorted;
 mod value;
 
 pub(crate) use self::caller::Caller;

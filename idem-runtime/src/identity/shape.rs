@@ -13,8 +13,6 @@ pub(crate) struct Shape {
     /// Of every type, name and value in it. The items of a list or a map count in no order, since
     /// a hashed collection reads back in another.
     digest: u64,
-    /// It holds a `HashSet`, whose JSON differs each time.
-    pub(crate) has_hash_set: bool,
     /// It holds a variant that is written as `{"Name":null}`, which is no absent member.
     pub(crate) has_null_variant: bool,
     is_null: bool,
@@ -48,7 +46,6 @@ impl Shape {
     }
 
     fn note(&mut self, part: Self) {
-        self.has_hash_set |= part.has_hash_set;
         self.has_null_variant |= part.has_null_variant;
     }
 
@@ -143,17 +140,6 @@ impl Serializer for Shape {
     fn serialize_map(self, _: Option<usize>) -> Result<MapShape> {
         Ok(MapShape { entries: self.then("map"), key: Self::default() })
     }
-
-    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result {
-        let mut list = self.serialize_seq(None)?;
-        // To serde a set is a list, and only the type's name tells them apart.
-        let collection = std::any::type_name::<I>().split('<').next();
-        list.has_hash_set = collection.is_some_and(|name| name.ends_with("HashSet"));
-        for item in items {
-            list.insert(Self::of(&item)?);
-        }
-        ser::SerializeSeq::end(list)
-    }
 }
 
 impl ser::SerializeSeq for Shape {
@@ -219,7 +205,7 @@ ordered! {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::{BTreeMap, BTreeSet, HashSet};
+    use std::collections::BTreeMap;
 
     use super::*;
 
@@ -238,11 +224,5 @@ mod tests {
     fn an_item_belongs_to_its_own_list_and_key() {
         assert!(shape(vec![vec![1], vec![2, 3]]) != shape(vec![vec![1, 2], vec![3]]));
         assert!(shape(BTreeMap::from([(1, 2), (3, 4)])) != shape(BTreeMap::from([(1, 4), (3, 2)])));
-    }
-
-    #[test]
-    fn a_hash_set_is_found_at_any_depth() {
-        assert!(shape(vec![BTreeMap::from([(1, Some(HashSet::from([1])))])]).has_hash_set);
-        assert!(!shape((BTreeSet::from([1]), Vec::<HashSet<u8>>::new())).has_hash_set);
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::json::{self, Equality};
+use super::sorted::Sorted;
 use super::{Caller, Digest, Hasher, Id, Shape};
 
 /// Why a value cannot identify a call.
@@ -43,14 +44,8 @@ impl Json {
     /// Appends `value`, which must come out the same every time.
     pub(crate) fn write<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), ValueError> {
         // A value that has no shape fails as JSON too, with a better message.
-        let shape = Shape::of(value).unwrap_or_default();
-        if shape.has_hash_set {
-            return Err(ValueError::unserializable(
-                "a `HashSet` has no fixed order, so it cannot identify a call; use a `BTreeSet`, or name the other fields",
-            ));
-        }
-        self.needs_nulls |= shape.has_null_variant;
-        serde_json::to_writer(&mut self.text, value).map_err(ValueError::unserializable)
+        self.needs_nulls |= Shape::of(value).is_ok_and(|shape| shape.has_null_variant);
+        serde_json::to_writer(&mut self.text, &Sorted(value)).map_err(ValueError::unserializable)
     }
 
     pub(crate) fn digest(&self, equality: Equality) -> Result<Digest, ValueError> {
@@ -88,7 +83,7 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn of<T: Serialize + ?Sized>(value: &T) -> Result<Self, ValueError> {
-        Self::of_json(Json::of(value)?.text)
+        Self::of_json(serde_json::to_vec(&Sorted(value)).map_err(ValueError::unserializable)?)
     }
 
     fn of_json(mut written: Vec<u8>) -> Result<Self, ValueError> {

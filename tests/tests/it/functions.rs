@@ -1,6 +1,6 @@
 //! `#[idempotent_fn]`, operations, batches and steps.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -78,11 +78,6 @@ async fn a_method_runs_once_per_key_and_compares_its_arguments() {
         set_aside("key_reused")
     );
     assert_eq!(service.ship(&Order { id: None, ..ORDER }, map()).await, set_aside("key_missing"));
-
-    assert_eq!(
-        service.ship(&ORDER, std::collections::HashSet::from([1])).await,
-        set_aside("misconfigured")
-    );
 
     let other_type = Service { idem: service.idem, world: service.world, _kind: 0_u8 };
     assert_eq!(other_type.ship(&ORDER, map()).await, Ok(2));
@@ -448,4 +443,23 @@ async fn a_scope_tells_apart_what_the_arguments_do_not() {
     assert_eq!(Channel::<10>::by_path(&idem, 1).await, Ok(11));
     assert_eq!(Channel::<20>::by_path(&idem, 1).await, Ok(21));
     assert_eq!(Channel::<10>::by_name(&idem, 1).await, set_aside("misconfigured"));
+}
+
+#[tokio::test]
+async fn a_hash_set_is_the_same_in_any_order() {
+    #[idempotent_fn(key = seats, on_error = retry, store = service.idem, fingerprint = extras)]
+    async fn book(
+        service: &Service,
+        seats: HashSet<u8>,
+        extras: Vec<HashSet<u8>>,
+    ) -> Result<usize, Failure> {
+        Ok(service.world.effect().await)
+    }
+    let service = service();
+    let set = |size| (0..size).collect::<HashSet<u8>>();
+    for _ in 0..5 {
+        assert_eq!(book(&service, set(50), vec![set(40)]).await, Ok(1));
+    }
+    assert_eq!(book(&service, set(50), vec![set(41)]).await, set_aside("key_reused"));
+    assert_eq!(book(&service, set(51), vec![set(40)]).await, Ok(2));
 }
