@@ -44,7 +44,11 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         .fingerprint
         .is_none()
         .then(|| quote!(let #arguments = #private::Arguments::default(); #fingerprinted));
-    let site = quote!(#private::type_name_of_val(&|| ()));
+    let name = function.sig.ident.to_string();
+    let site = quote!(#private::Site {
+        path: #private::concat!(#private::module_path!(), "::", #name),
+        closure: #private::type_name_of_val(&|| ()),
+    });
     let defaults = Defaults {
         scope: match options.name {
             None => quote!(#private::Ok(#private::Scope::Global)),

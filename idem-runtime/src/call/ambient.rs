@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use tokio::task::futures::TaskLocalFuture;
 
+use super::options::Options;
 use crate::store::usage;
 use crate::{Error, Idempotency, SetupError};
 
@@ -62,6 +63,14 @@ pub(crate) fn spawn(scoped: Option<Idempotency>, task: impl Future<Output = ()> 
 #[cfg(feature = "http")]
 pub(crate) fn existing() -> Option<&'static Idempotency> {
     AMBIENT.get().and_then(|_| get().ok())
+}
+
+/// The store of a call: the one that it names, else the one around it, else `get`'s.
+pub(crate) fn store<'a>(
+    options: &'a Options,
+    around: &'a Option<Idempotency>,
+) -> Result<&'a Idempotency, Error> {
+    options.store.as_ref().or(around.as_ref()).map_or_else(|| get(), Ok)
 }
 
 /// The installed store, or else the built-in one.

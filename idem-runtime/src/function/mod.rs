@@ -8,34 +8,46 @@ mod probe;
 mod returns;
 mod step;
 
+use std::borrow::Cow;
+
 use futures_util::FutureExt;
 
 pub use self::arguments::Arguments;
-pub use self::name::scope_of_named;
+pub use self::name::{Site, scope_of_named};
 pub use self::probe::Fallback;
 pub use self::returns::{Fallible, retry};
 use self::returns::{Results, Returns};
 use crate::call::options::Options;
 use crate::call::{Call, Ending, Grant, ambient, execute, observe};
-use crate::{Error, Outcome};
+use crate::{Error, Idempotency, Outcome};
 
-/// Runs a function's `body` at most once for its key. `site` names a closure written in the function.
+/// Runs a function's `body` at most once for its key.
 pub async fn call<R, T, E, Body: Future<Output = Option<R>>>(
     options: &Options,
-    site: &'static str,
+    site: Site,
     returns: Returns<R, T, E, impl Fn(&E) -> bool>,
     body: impl FnOnce(Grant) -> Body,
 ) -> R {
     let Returns { results, open, close, refused } = returns;
-    let operation = options.name.map_or_else(|| name::of_function(site), Into::into);
     let body = |grant| body(grant).map(move |ran| ran.map(open));
     let scoped = ambient::scoped();
-    let idem = options.store.as_ref().or(scoped.as_ref()).map_or_else(|| ambient::get(), Ok);
-    let outcome = match idem.inspect_err(|error| observe::early_refusal(&operation, error)) {
-        Ok(idem) => run(&Call::new(idem, &operation, options), results, body).await,
+    let outcome = match locate(options, site, &scoped) {
+        Ok((idem, operation)) => run(&Call::new(idem, &operation, options), results, body).await,
         Err(error) => Err(error),
     };
     close(outcome.map_or_else(|error| Err(refused(error)), Outcome::into_inner))
+}
+
+/// A function's store and operation.
+fn locate<'a>(
+    options: &'a Options,
+    site: Site,
+    scoped: &'a Option<Idempotency>,
+) -> Result<(&'a Idempotency, Cow<'static, str>), Error> {
+    let operation = options.name.map_or_else(|| name::of_function(site), |name| Ok(name.into()));
+    let operation = operation.inspect_err(|error| observe::early_refusal(site.path, error))?;
+    let idem = ambient::store(options, scoped);
+    Ok((idem.inspect_err(|error| observe::early_refusal(&operation, error))?, operation))
 }
 
 /// Executes a body whose result is stored as JSON. It gives `None` if it was asked to recover, and

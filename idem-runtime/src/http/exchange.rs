@@ -40,10 +40,10 @@ impl<'a> Exchange<'a> {
     fn new(head: &'a mut Head, options: &'a Options) -> Result<Self, Response> {
         // The HTTP body was read before the call's own store was known.
         let Head { layered, buffer, headers, body, .. } = head;
-        let counted = store(options, layered)
+        let counted = ambient::store(options, layered)
             .and_then(|idem| buffering::count(buffer, headers, idem, body.len()));
         let head = &*head;
-        let idem = counted.and(store(options, &head.layered));
+        let idem = counted.and(ambient::store(options, &head.layered));
         let idem = idem.map_err(|error| refuse_early(head, options, error))?;
         let call = Call {
             source: head,
@@ -167,15 +167,8 @@ impl<'a> Exchange<'a> {
     }
 }
 
-fn store<'a>(
-    options: &'a Options,
-    layered: &'a Option<Idempotency>,
-) -> Result<&'a Idempotency, Error> {
-    options.store.as_ref().or(layered.as_ref()).map_or_else(|| ambient::get(), Ok)
-}
-
 /// Refuses a request that does not get as far as `execute`.
 pub(super) fn refuse_early(head: &Head, options: &Options, error: Error) -> Response {
     observe::early_refusal(options.name.unwrap_or_else(|| head.label(&head.operation)), &error);
-    problem::render(store(options, &head.layered).ok(), error.into())
+    problem::render(ambient::store(options, &head.layered).ok(), error.into())
 }
