@@ -4,6 +4,7 @@
 
 #[path = "../../idem-macros/src"]
 mod macros {
+    pub mod arguments;
     pub mod attribute;
     pub mod expand;
     pub mod function;
@@ -13,7 +14,7 @@ mod macros {
     pub mod valid;
 }
 use macros::attribute::Attribute;
-use macros::{expand, function, handler, item, options, valid};
+use macros::{arguments, expand, function, handler, item, options, valid};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // syn recurses once for each level of nesting, as rustc does.

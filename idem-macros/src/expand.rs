@@ -6,6 +6,7 @@ use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Expr, Ident, PatType, Type};
 
+use crate::arguments::Arguments;
 use crate::item::{Function, borrowed_type, is_attempt};
 use crate::options::{Fingerprint, Key, OnCrash, Options, Scope};
 
@@ -104,24 +105,26 @@ impl Options {
         }
     }
 
-    /// The closure that is given a `Grant`. It binds the supplied arguments, asks `recover` about an
+    /// The future that uses the `Grant`. It binds the supplied arguments, asks `recover` about an
     /// interrupted attempt, and then does `run`. `done` makes an answer from the recovered `result`,
     /// and `unknown` is the answer when there is none.
-    pub(crate) fn closure(
+    pub(crate) fn with_grant(
         &self,
         function: &Function,
+        arguments: &Arguments,
         run: &TokenStream,
         done: &TokenStream,
         unknown: &TokenStream,
     ) -> TokenStream {
-        let (runtime, private) = (&self.runtime, self.private());
+        let runtime = &self.runtime;
+        let private = self.private();
         let [grant, result] = ["grant", "result"].map(local);
         let mut bound = TokenStream::new();
         for (index, argument) in
             function.arguments().filter(|argument| self.supplies(argument)).enumerate()
         {
-            let (PatType { attrs, pat, ty, .. }, value) =
-                (argument, local(&format!("supplied{index}")));
+            let PatType { attrs, pat, ty, .. } = argument;
+            let value = local(&format!("supplied{index}"));
             bound.extend(match borrowed_type(ty) {
                 None => quote! {
                     let #private::Some(#value) = #grant.attempt() else { return #unknown };
@@ -133,9 +136,12 @@ impl Options {
                 },
             });
         }
-        if let Some(OnCrash::Recover(recovery)) = &self.on_crash {
+        if let Some(recovery) = self.recovery() {
+            let unpack = arguments.unpack();
+            let pack = arguments.pack();
             let recovery = quote_spanned!(inside(recovery)=> (#recovery).await);
             bound.extend(quote! {
+                #unpack
                 if #grant.follows_crash() {
                     match #recovery {
                         #runtime::Recovery::Done(#result) => return #done,
@@ -143,18 +149,27 @@ impl Options {
                         _ => return #unknown,
                     }
                 }
+                #pack
             });
         }
-        quote!(move |#grant: #runtime::call::Grant| async move { #bound #run })
+        quote!(async move { #bound #run })
     }
 
     /// The body as an async block, whose return type is pinned before `?` and coercions need it.
-    pub(crate) fn block(&self, function: &Function) -> TokenStream {
-        let (private, mut body, never) = (self.private(), function.body.clone(), local("never"));
+    pub(crate) fn block(&self, function: &Function, arguments: &Arguments) -> TokenStream {
+        let private = self.private();
+        let never = local("never");
+        let unpack = arguments.unpack_for_body();
+        let mut body = function.body.clone();
         body.set_span(inside(&body));
+        // `async_trait` has already made the body a boxed future.
+        if function.is_under_async_trait() {
+            return quote!({ #unpack #body });
+        }
         let output = inferred(function.output());
         quote! {
             async move {
+                #unpack
                 if let #private::Some(#never) = #private::None::<#output> {
                     return #never;
                 }

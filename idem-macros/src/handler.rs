@@ -2,8 +2,9 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
-use syn::{Ident, PatType};
+use syn::Ident;
 
+use crate::arguments::Arguments;
 use crate::expand::{Defaults, borrow_as, inside, local};
 use crate::item::{Function, cfg, condition};
 use crate::options::{OnError, Options};
@@ -17,8 +18,9 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
         (&sig.safety, &sig.abi, sig.fn_token, &sig.ident, &sig.generics);
     let (where_clause, output, private) =
         (&generics.where_clause, function.output(), options.private());
-    let (parameters, bindings) = arguments(options, function);
-    let call = call(options, function);
+    let mut arguments = Arguments::new(options, function);
+    let (parameters, bindings) = extractors(options, function, &mut arguments);
+    let call = call(options, function, &arguments);
     let accept = local("accept");
     let after = options.accept_after.map_or(
         quote!(None),
@@ -43,10 +45,14 @@ pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     }
 }
 
-/// The new parameters, and the statements that bind the old patterns to them.
+/// The new parameters, and the statements that unwrap them.
 ///
 /// The last extractor is wrapped in `Seen`. `#[cfg]` may decide which one that is.
-fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStream) {
+fn extractors(
+    options: &Options,
+    function: &Function,
+    arguments: &mut Arguments,
+) -> (TokenStream, TokenStream) {
     let (private, head, buffer) = (options.private(), local("head"), options.fingerprint.is_none());
     let key = options.key_header().map_or(0, |name| name.value().len());
     let optional = options.optional;
@@ -73,27 +79,27 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
     if is_first_apart {
         parameters.extend(quote!(_: #private::First<(), #optional>,));
     }
-    for (index, PatType { attrs, pat, ty, .. }) in extractors.iter().enumerate() {
+    for (index, extractor) in extractors.iter().enumerate() {
+        let ty = &extractor.ty;
         let (value, exists, later) =
             (local(&format!("argument{index}")), &conditions[index], &conditions[index + 1..]);
         let may_be_last = later.iter().all(Option::is_some);
-        // Moved whole, so that even an argument bound to `_` lives as long as the body.
         if index == 0 && !may_be_last && !is_first_apart {
             let exists = cfg(exists, None);
             parameters.extend(quote!(#exists #value: #private::First<#ty, #optional>,));
-            bindings.extend(quote!(#exists let #private::First(mut #value) = #value;));
+            bindings.extend(quote!(#exists let #private::First(#value) = #value;));
         } else if !later.is_empty() {
             let not_last = cfg(exists, may_be_last.then(|| quote!(any(#(#later),*))));
             parameters.extend(quote!(#not_last #value: #ty,));
-            bindings.extend(quote!(#not_last let mut #value = #value;));
         }
         if may_be_last {
             let last = cfg(exists, (!later.is_empty()).then(|| quote!(not(any(#(#later),*)))));
             parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer, #key, #optional>,));
-            bindings.extend(quote!(#last let #private::Seen(mut #value, #head) = #value;));
+            bindings.extend(quote!(#last let #private::Seen(#value, #head) = #value;));
         }
         let (exists, blind) = (cfg(exists, None), blind(&value, ty));
-        bindings.extend(quote!(#exists { #blind } #(#attrs)* let #pat = #value;));
+        bindings.extend(quote!(#exists { #blind }));
+        arguments.add(options, extractor, &value, false);
     }
     if conditions.iter().all(Option::is_some) {
         let none = cfg(&None, (!conditions.is_empty()).then(|| quote!(not(any(#(#conditions),*)))));
@@ -104,9 +110,10 @@ fn arguments(options: &Options, function: &Function) -> (TokenStream, TokenStrea
     (parameters, bindings)
 }
 
-fn call(options: &Options, function: &Function) -> TokenStream {
+fn call(options: &Options, function: &Function, arguments: &Arguments) -> TokenStream {
     let private = options.private();
-    let [head, evaluated, accept, result] = ["head", "options", "accept", "result"].map(local);
+    let [head, evaluated, accept, grant, result] =
+        ["head", "options", "accept", "grant", "result"].map(local);
     let defaults = Defaults {
         scope: quote!(#private::Ok(#private::Scope::Credentials)),
         fingerprint: quote!(Request),
@@ -126,17 +133,24 @@ fn call(options: &Options, function: &Function) -> TokenStream {
         None | Some(OnError::Replay) => quote!(false),
         _ => quote!({ use #private::NotAResult as _; #private::Returned(&#result).is_err() }),
     };
-    let (block, returned) =
-        (options.block(function), Ident::new(&result.to_string(), inside(&function.output())));
+    let (block, returned) = (
+        options.block(function, arguments),
+        Ident::new(&result.to_string(), inside(&function.output())),
+    );
     let run = quote!(let #result = #block.await; #private::ran(#is_err, #returned));
-    let closure = options.closure(
+    let body = options.with_grant(
         function,
+        arguments,
         &run,
         &quote!(#private::Ran::recovered(#result)),
         &quote!(#private::Ran::unknown()),
     );
+    let for_options = &arguments.for_options;
+    let pack = arguments.pack();
     quote! {
+        #for_options
         let #evaluated = #options_value;
-        #private::handle(#head, &#evaluated, #accept, #retry, #closure).await
+        #pack
+        #private::handle(#head, &#evaluated, #accept, #retry, move |#grant| #body).await
     }
 }

@@ -128,7 +128,8 @@ pub(crate) fn impl_trait(ty: &Type) -> Option<&TypeImplTrait> {
     first.0
 }
 
-fn bindings(argument: &PatType) -> Vec<Ident> {
+/// The names that `argument`'s pattern binds.
+pub(crate) fn bindings(argument: &PatType) -> Vec<Ident> {
     struct Bindings(Vec<Ident>);
 
     impl Visit<'_> for Bindings {
@@ -171,4 +172,16 @@ pub(crate) fn condition(attrs: &[Attribute]) -> Option<TokenStream> {
 /// A `#[cfg]` for both conditions. With neither there is none, since other macros do not evaluate it.
 pub(crate) fn cfg(first: &Option<TokenStream>, second: Option<TokenStream>) -> TokenStream {
     first.iter().chain(&second).map(|condition| quote!(#[cfg(#condition)])).collect()
+}
+
+/// Whether `tokens` use one of `names`, if only inside a format string.
+pub(crate) fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(ident) => names.contains(&ident),
+        TokenTree::Group(group) => mentions(group.stream(), names),
+        TokenTree::Literal(text) => {
+            names.iter().any(|name| text.to_string().contains(&format!("{{{name}")))
+        }
+        TokenTree::Punct(_) => false,
+    })
 }

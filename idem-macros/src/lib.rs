@@ -3,6 +3,7 @@
 //! Each attribute parses (`options`, `item`), validates (`valid`), and then expands to one call
 //! into the runtime. The expansion cannot fail, and knows no store.
 
+mod arguments;
 mod attribute;
 mod expand;
 mod function;

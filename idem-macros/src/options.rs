@@ -145,6 +145,32 @@ impl Options {
         }
     }
 
+    /// The expressions that are evaluated and borrowed before the key is claimed.
+    pub(crate) fn borrowed_expressions(&self) -> impl Iterator<Item = &Expr> {
+        let key = if let Some(Key::Value(key)) = &self.key { Some(key) } else { None };
+        let scope = if let Some(Scope::Value(scope)) = &self.scope { Some(scope) } else { None };
+        let fingerprint = if let Some(Fingerprint::Value(value)) = &self.fingerprint {
+            Some(value)
+        } else {
+            None
+        };
+        [key, scope, fingerprint, self.lock.as_ref(), self.store.as_ref()].into_iter().flatten()
+    }
+
+    pub(crate) fn recovery(&self) -> Option<&Expr> {
+        if let Some(OnCrash::Recover(recovery)) = &self.on_crash { Some(recovery) } else { None }
+    }
+
+    /// Every expression that can use the function's arguments.
+    pub(crate) fn expressions(&self) -> impl Iterator<Item = &Expr> {
+        let predicate = if let Some(OnError::RetryIf(predicate)) = &self.on_error {
+            Some(predicate)
+        } else {
+            None
+        };
+        self.borrowed_expressions().chain(self.recovery()).chain(predicate)
+    }
+
     pub(crate) fn is_transaction(&self, argument: &PatType) -> bool {
         matches!(&*argument.pat, Pat::Ident(binding) if Some(&binding.ident) == self.transaction.as_ref())
     }

@@ -1,10 +1,10 @@
 //! The mistakes that take both the options and the function to see.
 
-use proc_macro2::{Span, TokenStream, TokenTree};
+use proc_macro2::Span;
 use quote::ToTokens;
 use syn::{Error, Expr, GenericParam, Ident, ReceiverKind, Result, ReturnType};
 
-use crate::item::{Function, borrowed_type, impl_trait, is_named};
+use crate::item::{Function, borrowed_type, impl_trait, is_named, mentions};
 use crate::options::{Fingerprint, Key, OnCrash, OnError, Options, Scope};
 
 pub(crate) fn handler(options: &Options, function: &Function) -> Result<()> {
@@ -199,16 +199,4 @@ fn expressions(options: &Options, names: &[Ident]) -> Result<()> {
         )),
         None => Ok(()),
     }
-}
-
-/// Whether `tokens` use one of `names`, if only inside a format string.
-fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => names.contains(&ident),
-        TokenTree::Group(group) => mentions(group.stream(), names),
-        TokenTree::Literal(text) => {
-            names.iter().any(|name| text.to_string().contains(&format!("{{{name}")))
-        }
-        TokenTree::Punct(_) => false,
-    })
 }

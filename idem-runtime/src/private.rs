@@ -1,7 +1,7 @@
 //! What the attributes expand to. Not public API.
 
 pub use std::option::Option::{None, Some};
-pub use std::result::Result::Ok;
+pub use std::result::Result::{Err, Ok};
 pub use std::{
     any::type_name_of_val, boxed::Box, cmp::min, concat, future::Future, module_path, pin::pin,
     time::Duration,
@@ -9,9 +9,11 @@ pub use std::{
 
 pub use idem_macros::{idempotent_fn_last, idempotent_last};
 
+pub use crate::call::execute::execute_here;
+pub use crate::call::execution::{Admission, Execution};
 pub use crate::call::options::{Fingerprint, Key, Options};
 pub use crate::engine::{OnCrash, Policy};
-pub use crate::function::{Arguments, Fallback, Fallible, Site, call, retry, scope_of_named};
+pub use crate::function::{Arguments, Fallback, Fallible, Function, Site, retry, scope_of_named};
 pub use crate::identity::{Json, Scope, Value};
 use crate::store::transaction::Connection;
 use crate::{Error, Idempotency};

@@ -41,7 +41,7 @@ pub async fn handle<R, Body: Future<Output = Ran<R>>>(
         };
         exchange.record(ending, has_key).await
     };
-    let executed = execute(&exchange.call, run, |id, payload| exchange.replay(id, payload)).await;
+    let executed = execute(exchange.call, run, |id, payload| exchange.replay(id, payload)).await;
     HandlerResponse::new(exchange.answer(executed))
 }
 

@@ -1,12 +1,8 @@
 //! The one way that a body is run. Every front end calls [`execute`].
 
-use std::future::poll_fn;
-use std::pin::pin;
-
 use bytes::Bytes;
 use tokio::sync::Barrier;
 
-use super::execution::{Admission, Execution};
 use super::options::Options;
 use super::{Grant, PendingResult, Source};
 use crate::payload::Payload;
@@ -14,34 +10,47 @@ use crate::{Error, Id, Idempotency};
 
 /// Runs `body` unless the call's key has run before, in which case `replay` decodes that result.
 /// It also gives the call its span, and counts and logs how it ended.
-///
-/// This function is compiled once for each body, so its steps are left to [`Execution`], which is not.
 pub(crate) async fn execute<T, Body: Future<Output = Ending<T, Recorded>>>(
-    call: &Call<'_>,
+    call: Call<'_>,
     body: impl FnOnce(Grant) -> Body,
     replay: impl FnOnce(Id, Bytes) -> Result<T, Error>,
 ) -> Result<Outcome<T>, Error> {
-    let mut execution = Execution::new(call);
-    let outcome = match execution.admit().await {
-        Err(refusal) => Err(refusal),
-        Ok(Admission::Replay(id, payload)) => replay(id, payload).map(Outcome::Replayed),
-        Ok(Admission::Run(grant)) => {
-            // In a block of its own, so that a body past its time limit lets go of its transaction.
-            let ending = {
-                let mut body = pin!(body(grant));
-                let mut supervisor = execution.supervisor();
-                poll_fn(|cx| supervisor.poll(cx, &mut |cx| body.as_mut().poll(cx))).await
-            };
-            execution.conclude(ending).await.map(Outcome::Ran)
-        }
-    };
-    execution.report(outcome.as_ref().err());
-    outcome
+    execute_here!(call, grant => body(grant), |ending| ending, replay)
 }
+
+/// The text of `execute`. `$ending` turns the output of `$body` into an [`Ending`].
+///
+/// `#[idempotent_fn]` expands it in place. rustc follows types only 128 deep to prove them `Send`, and
+/// an `async fn` between a function and its body would halve how many such functions can call each other.
+/// Since it is compiled once for each body, its steps are left to `Execution`, which is not.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __execute_here {
+    ($call:expr, $grant:pat => $body:expr, $ending:expr, $replay:expr) => {{
+        let call = $call;
+        let mut execution = $crate::__private::Execution::new(&call);
+        let outcome = match execution.admit().await {
+            $crate::__private::Admission::Refuse(error) => $crate::__private::Err(error),
+            $crate::__private::Admission::Replay(id, payload) => {
+                ($replay)(id, payload).map($crate::Outcome::Replayed)
+            }
+            $crate::__private::Admission::Run($grant) => {
+                // The body is dropped here, so one that passed its time limit lets go of its transaction.
+                let output = execution.supervise($crate::__private::pin!($body)).await;
+                let ending = output.map_or($crate::call::Ending::Interrupted, $ending);
+                execution.conclude(ending).await.map($crate::Outcome::Ran)
+            }
+        };
+        execution.report(outcome.as_ref().err());
+        outcome
+    }};
+}
+pub use __execute_here as execute_here;
 
 /// All that is known of a call before the store is asked.
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
+#[expect(missing_debug_implementations)]
+pub struct Call<'a> {
     pub(crate) idem: &'a Idempotency,
     pub(crate) operation: &'a str,
     pub(crate) options: &'a Options,
@@ -116,7 +125,8 @@ impl<T, R> Ending<T, R> {
 }
 
 /// A finished body's result.
-pub(crate) enum Recorded {
+#[expect(missing_debug_implementations)]
+pub enum Recorded {
     Now(Payload),
     /// The answer is still being produced, as a streamed response is. `finish` is given the means to
     /// save it, and `fallback` is saved if it does not.

@@ -1,7 +1,14 @@
 //! The steps of [`execute`](super::execute): admit a call, supervise its body, conclude and report.
 
+#![expect(
+    missing_docs,
+    missing_debug_implementations,
+    reason = "it is public only for generated code"
+)]
+
 use std::future::ready;
 use std::mem;
+use std::pin::Pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use tracing::Span;
 
 use super::attempt::{Attempt, AttemptFacts};
-use super::supervisor::Supervisor;
+use super::supervisor::{Supervised, Supervisor};
 use super::{Call, Ending, Grant, InProgress, PendingResult, Recorded, observe};
 use crate::engine::{
     Begun, Claim, Claimant, LeaseKeeper, Lock, PendingWrite, Record, TransactionClaim,
@@ -25,7 +32,7 @@ use crate::{Error, Id};
 const WITHDRAWAL_TIME: Duration = Duration::from_secs(1);
 
 /// One call on its way through `execute`, and what it holds.
-pub(super) struct Execution<'a> {
+pub struct Execution<'a> {
     call: &'a Call<'a>,
     span: Span,
     claim: HeldKey,
@@ -53,9 +60,10 @@ impl HeldKey {
     }
 }
 
-pub(super) enum Admission {
+pub enum Admission {
     Run(Grant),
     Replay(Id, Bytes),
+    Refuse(Error),
 }
 
 /// Polls `$future` on the stack if `$may_be_ready`, and boxes it only if it has to wait. It is then
@@ -72,7 +80,7 @@ macro_rules! ready_or_boxed {
 }
 
 impl<'a> Execution<'a> {
-    pub(super) fn new(call: &'a Call<'a>) -> Self {
+    pub fn new(call: &'a Call<'a>) -> Self {
         let span = observe::span(call.operation);
         Self { call, span, claim: HeldKey::None, lock: None, attempt: None, outcome: None }
     }
@@ -87,22 +95,23 @@ impl<'a> Execution<'a> {
     }
 
     /// Claims the call's key and takes its lock, or finds its result.
-    pub(super) fn admit(&mut self) -> impl Future<Output = Result<Admission, Error>> {
+    pub fn admit(&mut self) -> impl Future<Output = Admission> {
         ready_or_boxed!(self.may_be_ready(), self.acquire_and_start())
     }
 
-    async fn acquire_and_start(&mut self) -> Result<Admission, Error> {
+    async fn acquire_and_start(&mut self) -> Admission {
         let acquired = self.acquire().await;
         if let Some(barrier) = self.call.barrier {
             Box::pin(barrier.wait()).await;
         }
-        Ok(match acquired? {
-            Acquired::Result(id, payload) => {
+        match acquired {
+            Ok(Acquired::All { key, fence }) => Admission::Run(self.start(key, fence)),
+            Ok(Acquired::Result(id, payload)) => {
                 self.outcome = Some("replayed");
                 Admission::Replay(id, payload)
             }
-            Acquired::All { key, fence } => Admission::Run(self.start(key, fence)),
-        })
+            Err(error) => Admission::Refuse(error),
+        }
     }
 
     async fn acquire(&mut self) -> Result<Acquired<'a>, Error> {
@@ -226,14 +235,18 @@ impl<'a> Execution<'a> {
         }
     }
 
-    pub(super) fn supervisor(&self) -> Supervisor<'_> {
+    pub fn supervise<'e, F>(&'e self, body: Pin<&'e mut F>) -> Supervised<'e, F> {
+        Supervised { supervisor: self.supervisor(), body }
+    }
+
+    fn supervisor(&self) -> Supervisor<'_> {
         // With nothing to settle, a panic is the application's as usual.
         let catches_panics = self.call.catches_panics && self.holds_anything();
         Supervisor { lease_keeper: self.lease_keeper(), span: &self.span, catches_panics }
     }
 
     /// Settles the key and frees the lock, as the body's ending demands.
-    pub(super) async fn conclude<T>(&mut self, ending: Ending<T, Recorded>) -> Result<T, Error> {
+    pub async fn conclude<T>(&mut self, ending: Ending<T, Recorded>) -> Result<T, Error> {
         let (pending, answer) = match ending {
             Ending::Done(answer, Recorded::Now(payload)) => (self.result(&payload), Ok(answer)),
             Ending::Done(answer, Recorded::Later { fallback, finish }) => {
@@ -329,7 +342,7 @@ impl<'a> Execution<'a> {
     }
 
     /// Counts and logs how the call ended.
-    pub(super) fn report(&self, refusal: Option<&Error>) {
+    pub fn report(&self, refusal: Option<&Error>) {
         let label = self.call.source.label(self.call);
         let outcome = match (refusal, self.call.in_progress) {
             (None, _) => self.outcome,

@@ -5,8 +5,8 @@
 
 pub(crate) mod ambient;
 pub(crate) mod attempt;
-mod execute;
-mod execution;
+pub(crate) mod execute;
+pub(crate) mod execution;
 mod grant;
 pub(crate) mod handle;
 mod identify;

@@ -134,7 +134,7 @@ impl Operation {
         let limit = self.idem.engine().max_result_size();
         let record = move |bytes: Bytes| Recorded::Now(Payload::of_bytes(bytes, limit));
         execute(
-            &call,
+            call,
             |grant| body(grant).map(move |ending| ending.map_result(record)),
             |id, stored| replay(payload::bytes(id, &stored)?).ok_or(Error::RecordUnreadable(id)),
         )

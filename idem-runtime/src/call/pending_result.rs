@@ -6,7 +6,8 @@ use crate::engine::{Claim, LeaseKeeper, PendingWrite};
 use crate::payload::Payload;
 
 /// The key of a body that has returned, and whose result is still to come. Dropping it saves the fallback.
-pub(crate) struct PendingResult {
+#[expect(missing_debug_implementations)]
+pub struct PendingResult {
     pub(crate) claim: Claim,
     pub(crate) span: Span,
 }

@@ -108,7 +108,7 @@ impl Operation {
                 ..Call::new(&self.idem, &self.name, &options[index])
             };
             let body = is_first[index].then_some(body);
-            tries.push(async move { Some(execute(&call, body?, Results::RETRY.replay()).await) });
+            tries.push(async move { Some(execute(call, body?, Results::RETRY.replay()).await) });
         }
         drop(claimed);
 
@@ -129,7 +129,7 @@ impl Operation {
             Ending::Refused(grant.id.map_or_else(|| options.key.missing(), Error::InProgress))
         };
         let call = Call::new(&self.idem, &self.name, options);
-        execute(&call, decline, Results::RETRY.replay()).await
+        execute(call, decline, Results::RETRY.replay()).await
     }
 }
 

@@ -11,6 +11,8 @@ mod step;
 use std::borrow::Cow;
 
 use futures_util::FutureExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use self::arguments::Arguments;
 pub use self::name::{Site, scope_of_named};
@@ -18,52 +20,54 @@ pub use self::probe::Fallback;
 pub use self::returns::{Fallible, retry};
 use self::returns::{Results, Returns};
 use crate::call::options::Options;
-use crate::call::{Call, Ending, Grant, ambient, execute, observe};
+use crate::call::{Call, Ending, Recorded, ambient, execute, observe};
 use crate::{Error, Idempotency, Outcome};
 
-/// Runs a function's `body` at most once for its key.
-pub async fn call<R, T, E, Body: Future<Output = Option<R>>>(
-    options: &Options,
-    site: Site,
-    returns: Returns<R, T, E, impl Fn(&E) -> bool>,
-    body: impl FnOnce(Grant) -> Body,
-) -> R {
-    let Returns { results, open, close, refused } = returns;
-    let body = |grant| body(grant).map(move |ran| ran.map(open));
-    let scoped = ambient::scoped();
-    let outcome = match locate(options, site, &scoped) {
-        Ok((idem, operation)) => run(&Call::new(idem, &operation, options), results, body).await,
-        Err(error) => Err(error),
-    };
-    close(outcome.map_or_else(|error| Err(refused(error)), Outcome::into_inner))
-}
-
-/// A function's store and operation.
-fn locate<'a>(
+/// One call of an annotated function, whose store and operation are known.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Function<'a> {
+    idem: Cow<'a, Idempotency>,
+    operation: Cow<'static, str>,
     options: &'a Options,
-    site: Site,
-    scoped: &'a Option<Idempotency>,
-) -> Result<(&'a Idempotency, Cow<'static, str>), Error> {
-    let operation = options.name.map_or_else(|| name::of_function(site), |name| Ok(name.into()));
-    let operation = operation.inspect_err(|error| observe::early_refusal(site.path, error))?;
-    let idem = ambient::store(options, scoped);
-    Ok((idem.inspect_err(|error| observe::early_refusal(&operation, error))?, operation))
 }
 
-/// Executes a body whose result is stored as JSON. It gives `None` if it was asked to recover, and
-/// could not.
-fn run<T, E, Body: Future<Output = Option<Result<T, E>>>>(
-    call: &Call<'_>,
-    results: Results<T, E, impl Fn(&E) -> bool>,
-    body: impl FnOnce(Grant) -> Body,
+impl<'a> Function<'a> {
+    pub fn new(options: &'a Options, site: Site) -> Result<Self, Error> {
+        let operation =
+            options.name.map_or_else(|| name::of_function(site), |name| Ok(name.into()));
+        let operation = operation.inspect_err(|error| observe::early_refusal(site.path, error))?;
+        let idem = match ambient::scoped().filter(|_| options.store.is_none()) {
+            Some(scoped) => Ok(Cow::Owned(scoped)),
+            None => ambient::store(options, &None).map(Cow::Borrowed),
+        };
+        let idem = idem.inspect_err(|error| observe::early_refusal(&operation, error))?;
+        Ok(Self { idem, operation, options })
+    }
+
+    pub fn call(&self) -> Call<'_> {
+        Call::new(&self.idem, &self.operation, self.options)
+    }
+
+    /// What becomes of the key. `returned` is `None` if the body was asked to recover, and could not.
+    pub fn ending<R, T, E>(
+        &self,
+        returns: &Returns<R, T, E, impl Fn(&E) -> bool>,
+        returned: Option<R>,
+    ) -> Ending<Result<T, E>, Recorded> {
+        let Some(returned) = returned else { return Ending::StillUnknown };
+        returns.results.ending((returns.open)(returned), self.idem.engine().max_result_size())
+    }
+}
+
+/// Executes a body whose `Ok` is stored as JSON, and whose `Err` frees the key.
+fn run<T: Serialize + DeserializeOwned, E>(
+    call: Call<'_>,
+    body: impl Future<Output = Result<T, E>>,
 ) -> impl Future<Output = Result<Outcome<Result<T, E>>, Error>> {
     let limit = call.idem.engine().max_result_size();
-    let replay = results.replay();
-    let ending = move |ran| match ran {
-        Some(result) => results.ending(result, limit),
-        None => Ending::StillUnknown,
-    };
-    execute(call, move |grant| body(grant).map(ending), replay)
+    let ending = move |result| Results::RETRY.ending(result, limit);
+    execute(call, move |_| body.map(ending), Results::RETRY.replay())
 }
 
 /// A body that is given no `Grant` could not use the transaction, and would run again after a crash.

@@ -162,7 +162,7 @@ mod samples {
         type Mixed = (&'static mut [u8], [bool; 2], fn(u8) -> u8, Vec<&'static (dyn Send + Sync)>);
         [
             (Plain::generic(u8::from as fn(bool) -> u8), "m::Repo<u8, 1>::generic"),
-            (Repo::<u8, 0>::generic(()), "m::Repo<_, _>::generic::nested"),
+            (Repo::<u8, 0>::generic(()), "m::Repo<_, N>::generic::nested"),
             (Plain::provided(), "<m::Repo<u8, 1> as m::Consumer>::provided"),
             (Plain::required(), "<m::Repo<u8, 1> as m::Consumer>::required"),
             (Plain::elsewhere(), "m::other::<impl m::Repo<u8, 1>>::elsewhere"),

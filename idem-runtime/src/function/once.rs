@@ -4,7 +4,6 @@ use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Results;
 use crate::call::Call;
 use crate::call::options::evaluate;
 use crate::{Error, Operation, Outcome};
@@ -43,6 +42,6 @@ impl Operation {
         let options = self.options(evaluate(key));
         super::refuse_transaction(&options)?;
         let call = Call::new(&self.idem, &self.name, &options);
-        super::run(&call, Results::RETRY, |_| body.map(Some)).await?.transpose()
+        super::run(call, body).await?.transpose()
     }
 }

@@ -12,7 +12,7 @@ use super::probe::Probe;
 use crate::call::{Ending, Recorded};
 use crate::identity::Shape;
 use crate::payload::{self, Payload};
-use crate::{Error, Id};
+use crate::{Error, Id, Outcome};
 
 /// How results are stored, and which errors free the key instead.
 #[derive(Debug)]
@@ -90,8 +90,8 @@ impl<T, E, P: Fn(&E) -> bool> Results<T, E, P> {
 pub struct Returns<R, T, E, P = fn(&E) -> bool> {
     pub(super) results: Results<T, E, P>,
     pub(super) open: fn(R) -> Result<T, E>,
-    pub(super) close: fn(Result<T, E>) -> R,
-    pub(super) refused: fn(Error) -> E,
+    close: fn(Result<T, E>) -> R,
+    refused: fn(Error) -> E,
 }
 
 pub fn retry<R: Fallible<Ok: Stored, Err: Refusable>>() -> Returns<R, R::Ok, R::Err> {
@@ -127,6 +127,18 @@ impl<R, T, E> Returns<R, T, E> {
 }
 
 impl<R, T, E, P> Returns<R, T, E, P> {
+    pub fn replay_stored(&self, id: Id, payload: Bytes) -> Result<Result<T, E>, Error>
+    where
+        P: Fn(&E) -> bool,
+    {
+        self.results.replay()(id, payload)
+    }
+
+    /// The function's return value for `outcome`.
+    pub fn close(&self, outcome: Result<Outcome<Result<T, E>>, Error>) -> R {
+        (self.close)(outcome.map_or_else(|error| Err((self.refused)(error)), Outcome::into_inner))
+    }
+
     /// Keeps only the results that also read back equal by their own `PartialEq`.
     pub fn compared(
         mut self,

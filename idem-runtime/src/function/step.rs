@@ -1,10 +1,9 @@
 //! Steps: parts of a body that each have a record, so that a later attempt resumes after them.
 
-use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Arguments, Results};
+use super::Arguments;
 use crate::call::options::{Key, Options};
 use crate::call::{Call, Source, observe};
 use crate::engine::{Format, OnCrash, Policy, Request};
@@ -70,7 +69,7 @@ impl Attempt {
         let policy = Policy { on_crash, ..self.0.policy };
         let options = Options { policy, ..Options::new(Key::Value(Ok(key))) };
         let call = Call { source: &step, ..Call::new(&self.0.idem, OPERATION, &options) };
-        let value = super::run(&call, Results::RETRY, |_| body.map(Some)).await?.into_inner()?;
+        let value = super::run(call, body).await?.into_inner()?;
         step.has_succeeded = true;
         Ok(value)
     }

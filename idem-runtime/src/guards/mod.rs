@@ -97,7 +97,7 @@ impl Lock {
             async |grant: Grant| Ending::NoEffect(body(grant.fence.unwrap_or_default()).await);
         // A call without a key has no result to replay.
         let replay = |id, _| Err(Error::RecordUnreadable(id));
-        execute(&call, body, replay).await.map(Outcome::into_inner)
+        execute(call, body, replay).await.map(Outcome::into_inner)
     }
 }
 

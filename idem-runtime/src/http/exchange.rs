@@ -13,7 +13,7 @@ use crate::call::options::Options;
 use crate::call::{Call, Ending, InProgress, Recorded, ambient, observe};
 use crate::framework::Response;
 use crate::payload::{Payload, response};
-use crate::{Error, Id, Idempotency, Outcome};
+use crate::{Error, Id, Outcome};
 
 /// How a body ended, before its response is recorded.
 pub(crate) type Unrecorded = Ending<Response, ()>;

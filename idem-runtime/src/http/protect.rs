@@ -142,7 +142,7 @@ impl ProtectLayer {
             exchange.record(ending, true).await
         };
         let executed =
-            execute(&exchange.call, |_| run, |id, payload| exchange.replay(id, payload)).await;
+            execute(exchange.call, |_| run, |id, payload| exchange.replay(id, payload)).await;
         if is_handed_over {
             handover.finish(executed.map(drop));
             return response.await;

@@ -16,7 +16,8 @@ const ERR_UNKEPT: u8 = 6;
 const BYTES: u8 = 9;
 
 /// A result on its way into a record, in two parts so that a large one is copied only once.
-pub(crate) struct Payload {
+#[expect(missing_debug_implementations)]
+pub struct Payload {
     start: Start,
     rest: Rest,
 }

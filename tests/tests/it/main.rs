@@ -5,6 +5,7 @@ mod attempts;
 mod callers;
 mod contract;
 mod engine;
+mod expansion;
 mod formats;
 mod functions;
 mod greedy;
