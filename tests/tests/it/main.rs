@@ -6,6 +6,7 @@ mod callers;
 mod contract;
 mod engine;
 mod expansion;
+mod extension;
 mod formats;
 mod functions;
 mod greedy;
