@@ -176,8 +176,12 @@ pub(crate) fn cfg(first: &Option<TokenStream>, second: Option<TokenStream>) -> T
 
 /// Whether `tokens` use one of `names`, if only inside a format string.
 pub(crate) fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => names.contains(&ident),
+    let tokens: Vec<_> = tokens.into_iter().collect();
+    let is_dot = |at: Option<usize>| matches!(at.map(|at| &tokens[at]), Some(TokenTree::Punct(dot)) if dot.as_char() == '.');
+    // After one dot it is a field or a method. After two it ends a range.
+    let is_member = |at: usize| is_dot(at.checked_sub(1)) && !is_dot(at.checked_sub(2));
+    tokens.iter().enumerate().any(|(at, token)| match token {
+        TokenTree::Ident(ident) => names.contains(ident) && !is_member(at),
         TokenTree::Group(group) => mentions(group.stream(), names),
         TokenTree::Literal(text) => {
             names.iter().any(|name| text.to_string().contains(&format!("{{{name}")))
