@@ -1,6 +1,5 @@
 //! Child processes that end with their test.
 
-use std::net::TcpListener;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -16,7 +15,13 @@ use crate::{eventually, until};
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| rand::random_range(10_000..28_000).into());
     let mut ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Relaxed));
-    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    // It must not listen: a child that another test is starting would keep it open for a moment.
+    let is_free = |port: &u16| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(([127, 0, 0, 1], *port).into()).is_ok()
+    };
+    ports.find(is_free).unwrap()
 }
 
 pub(crate) fn allow_many_sockets() {
