@@ -1,14 +1,14 @@
 //! The stores that come with idem.
 
-#[cfg(any(feature = "redis", feature = "sql"))]
+#[cfg(any(feature = "redis", feature = "sql-client"))]
 mod background;
 #[cfg(feature = "moka")]
 pub(crate) mod memory;
-#[cfg(any(feature = "redis", feature = "sql"))]
+#[cfg(any(feature = "redis", feature = "sql-client"))]
 mod queue;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
-#[cfg(feature = "sql")]
+#[cfg(feature = "sql-client")]
 pub(crate) mod sql;
 mod url;
 

@@ -2,9 +2,9 @@
 
 use sqlx::{Arguments, Encode, Error, Result, Type};
 
-pub use crate::backends::sql::database::Database;
-use crate::backends::sql::database::{Argument, Statement};
-use crate::backends::sql::dialect::Dialect;
+use crate::backends::sql::client::{Argument, Dialect};
+pub use crate::backends::sql::sqlx::driver::Database;
+use crate::backends::sql::sqlx::driver::Query;
 use crate::{Moved, StateMachine, Versioned};
 
 /// A value that sqlx can bind.
@@ -69,7 +69,7 @@ impl<DB: Database, K: Bind<DB>> Update<DB, K> {
             "UPDATE {name} SET {}{column} = {column} + 1 WHERE {key} = ? AND {column} = ?",
             self.sets
         );
-        if DB::execute(connection, Statement { sql, arguments, may_keep: true }).await? > 0 {
+        if update::<DB>(connection, sql, arguments).await? > 0 {
             return Ok(Versioned::Applied(expected.saturating_add(1)));
         }
         let exists =
@@ -100,9 +100,7 @@ impl<DB: Database, K: Bind<DB>> Update<DB, K> {
             add(&mut arguments, *from)?;
             sql += ", ?";
         }
-        if DB::execute(connection, Statement { sql: sql + ")", arguments, may_keep: true }).await?
-            > 0
-        {
+        if update::<DB>(connection, sql + ")", arguments).await? > 0 {
             return Ok(Moved::Applied);
         }
         let row = |arguments: &mut DB::Arguments| add(arguments, &self.key);
@@ -125,6 +123,16 @@ fn add<'q, A: Arguments>(
     arguments.add(value).map_err(Error::Encode)
 }
 
+/// Returns how many rows matched.
+async fn update<DB: Database>(
+    connection: &mut DB::Connection,
+    sql: String,
+    arguments: DB::Arguments,
+) -> Result<u64> {
+    let sql = DB::dialect(connection).number(sql);
+    DB::execute(connection, Query { sql, arguments, may_keep: true }).await
+}
+
 async fn exists<DB: Database>(
     connection: &mut DB::Connection,
     Table { name, key }: Table,
@@ -132,11 +140,12 @@ async fn exists<DB: Database>(
     bind: impl FnOnce(&mut DB::Arguments) -> Result<()>,
 ) -> Result<bool> {
     // MySQL's updates see the newest row, and its plain reads an older snapshot.
-    let current = if DB::dialect(connection) == Dialect::MySql { "FOR UPDATE" } else { "" };
-    let mut statement =
-        Statement::<DB>::new(format!("SELECT 1 FROM {name} WHERE {key} = ? {and} {current}"), [])?;
-    bind(&mut statement.arguments)?;
-    Ok(!DB::fetch(connection, statement).await?.is_empty())
+    let dialect = DB::dialect(connection);
+    let current = if dialect == Dialect::MySql { "FOR UPDATE" } else { "" };
+    let sql = dialect.number(format!("SELECT 1 FROM {name} WHERE {key} = ? {and} {current}"));
+    let mut query = Query::<DB>::new(sql, [])?;
+    bind(&mut query.arguments)?;
+    Ok(!DB::fetch(connection, query).await?.is_empty())
 }
 
 impl<DB: Database, K> std::fmt::Debug for Update<DB, K> {

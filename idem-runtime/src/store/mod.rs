@@ -29,8 +29,8 @@ pub use crate::backends::connect;
 pub use crate::backends::memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use crate::backends::redis::{RedisBuilder, RedisStore};
-#[cfg(feature = "sql")]
-pub use crate::backends::sql::SqlStore;
+#[cfg(feature = "sql-client")]
+pub use crate::backends::sql::{SqlStore, client as sql_client};
 
 /// A map from ids to bytes that expire, with one atomic conditional write.
 ///
@@ -148,7 +148,7 @@ pub struct Write {
     /// a large value, which it may refuse as [permanent](StoreError::permanent).
     pub claim: bool,
     /// A transaction may hold the row for long, so no other write should share its statement.
-    #[cfg_attr(not(feature = "sql"), allow(dead_code))]
+    #[cfg_attr(not(feature = "sql-client"), allow(dead_code))]
     pub(crate) may_block: bool,
     /// Whose share of the store's room it takes.
     pub(crate) caller: Caller,

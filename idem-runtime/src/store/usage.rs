@@ -21,7 +21,7 @@ pub(crate) fn may_use_built_in() -> bool {
     decide(BUILT_IN)
 }
 
-#[cfg(any(feature = "redis", feature = "sql"))]
+#[cfg(any(feature = "redis", feature = "sql-client"))]
 pub(crate) fn open_shared() -> Result<(), crate::SetupError> {
     if decide(SHARED) { Ok(()) } else { Err(crate::SetupError::BuiltInUsed) }
 }

@@ -40,6 +40,8 @@ mod mysql;
 mod postgres;
 #[cfg(feature = "servers")]
 mod redis;
+#[cfg(feature = "servers")]
+mod sql_client;
 
 use axum::extract::State;
 use idem_tests::app::World;

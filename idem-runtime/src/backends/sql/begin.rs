@@ -9,7 +9,6 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 use tokio::time::timeout;
 
-use super::database::Driver;
 use super::failure::{Failure, unapplied};
 use super::table::Table;
 use super::transaction::Open;
@@ -20,9 +19,9 @@ use crate::store::{Reply, StoreError, Write};
 /// How long a call waits for a body's connection before it asks whether it needs one.
 const PATIENCE: Duration = Duration::from_millis(20);
 
-impl<DB: Driver> Transactions for SqlStore<DB> {
+impl<C> Transactions for SqlStore<C> {
     fn connection(&self) -> TypeId {
-        TypeId::of::<DB::Connection>()
+        self.table.connections.client.body_connection()
     }
 
     fn begin(&self, claim: Write) -> Reply<'_, Began> {
@@ -38,11 +37,7 @@ enum Row {
     Taken(Began),
 }
 
-async fn look<DB: Driver>(
-    table: &Table<DB>,
-    sql: String,
-    claim: &Write,
-) -> Result<Row, StoreError> {
+async fn look(table: &Table, sql: String, claim: &Write) -> Result<Row, StoreError> {
     Ok(match table.select(sql, claim.id).await? {
         Ok(None) => Row::Absent,
         Ok(Some(row)) if session::is_live(&row) && Some(&row.value) != claim.over.as_ref() => {
@@ -55,7 +50,7 @@ async fn look<DB: Driver>(
 }
 
 /// Nothing is committed here, whatever fails.
-async fn begin<DB: Driver>(table: &Arc<Table<DB>>, claim: &Write) -> Result<Began, StoreError> {
+async fn begin(table: &Arc<Table>, claim: &Write) -> Result<Began, StoreError> {
     let mut replaces = claim.over.is_some();
     let mut probe = table.sql.probe();
     for has_tried in [false, true, true] {
@@ -78,13 +73,13 @@ async fn begin<DB: Driver>(table: &Arc<Table<DB>>, claim: &Write) -> Result<Bega
 }
 
 /// Opens a transaction and writes `claim` in it, unless the row is not as `replaces` expects.
-async fn try_claim<DB: Driver>(
-    table: &Arc<Table<DB>>,
+async fn try_claim(
+    table: &Arc<Table>,
     claim: &Write,
     replaces: bool,
 ) -> Result<Option<Began>, StoreError> {
     loop {
-        let was_idle = table.connections.bodies.num_idle() > 0;
+        let was_idle = table.connections.client.has_idle();
         let mut open = match acquire_unless_held(table, claim).await? {
             Ok(open) => open,
             Err(held) => return Ok(Some(held)),
@@ -106,13 +101,13 @@ async fn try_claim<DB: Driver>(
 
 /// Takes one of the bodies' connections, or gives what the row holds: a replay must not wait for the
 /// bodies that have them all.
-async fn acquire_unless_held<DB: Driver>(
-    table: &Arc<Table<DB>>,
+async fn acquire_unless_held(
+    table: &Arc<Table>,
     claim: &Write,
-) -> Result<Result<Open<DB>, Began>, StoreError> {
+) -> Result<Result<Open, Began>, StoreError> {
     let mut acquired = pin!(async {
         let turn = table.turn().await;
-        let connection = table.connections.bodies.acquire().await.map_err(StoreError::refused)?;
+        let connection = table.connections.client.borrow().await.map_err(StoreError::refused)?;
         Ok(Ok(Open::new(table, connection, turn)))
     });
     if let Ok(open) = timeout(PATIENCE, &mut acquired).await {

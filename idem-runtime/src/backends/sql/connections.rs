@@ -3,15 +3,12 @@
 //! They are made as the application's pool makes its own, and then kept apart from it. So no body
 //! can use them up, and none of the application's code can leave a setting or a transaction on one.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sqlx::pool::PoolConnection;
-use sqlx::{Error, Pool, Result};
 
-use super::database::{ConnectOptions, Driver};
+use super::client::{Client, Connection, SqlError, SqlResult};
 use super::dialect::{DIRECTNESS, Dialect, Statements};
 use super::failure::Failure;
 use super::session::{Route, Session};
@@ -20,15 +17,10 @@ use super::session::{Route, Session};
 const MAX_IDLE: Duration = Duration::from_secs(60);
 const MAX_AGE: Duration = Duration::from_secs(1800);
 
-pub(super) struct Connections<DB: Driver> {
-    /// The application's pool, whose connections go to `transaction` bodies.
-    pub(super) bodies: Pool<DB>,
-    /// Has that pool's options and callbacks. Each of its connections is detached at once.
-    factory: Pool<DB>,
-    /// The application's options that `factory` last copied.
-    copied: Mutex<Arc<ConnectOptions<DB>>>,
+pub(super) struct Connections {
+    pub(super) client: Box<dyn Client>,
     /// The one used last is last.
-    idle: Mutex<Vec<Own<DB>>>,
+    idle: Mutex<Vec<Own>>,
     /// A SQLite database in memory lives in the application's connections, so there are no others.
     is_in_memory: AtomicBool,
     /// What the newest connection learned of the server.
@@ -36,45 +28,40 @@ pub(super) struct Connections<DB: Driver> {
     max_packet: AtomicUsize,
 }
 
-struct Own<DB: Driver> {
-    connection: DB::Connection,
+struct Own {
+    connection: Box<dyn Connection>,
     is_pooled: bool,
     opened: Instant,
     used: Instant,
 }
 
 /// A connection in use. Unless it is given back, it is closed.
-pub(super) struct Lease<DB: Driver>(Source<DB>);
+pub(super) struct Lease(Source);
 
-enum Source<DB: Driver> {
-    Own(Own<DB>),
-    Borrowed(PoolConnection<DB>),
+enum Source {
+    Own(Own),
+    Borrowed(Box<dyn Connection>),
 }
 
-impl<DB: Driver> Lease<DB> {
-    pub(super) fn connection(&mut self) -> &mut DB::Connection {
+impl Lease {
+    pub(super) fn connection(&mut self) -> &mut dyn Connection {
         match &mut self.0 {
-            Source::Own(own) => &mut own.connection,
-            Source::Borrowed(connection) => connection,
+            Source::Own(own) => &mut *own.connection,
+            Source::Borrowed(connection) => &mut **connection,
         }
     }
 
-    pub(super) fn session<'c>(&'c mut self, sql: &'c Statements) -> Session<'c, DB> {
+    pub(super) fn session<'c>(&'c mut self, sql: &'c Statements) -> Session<'c> {
         let is_pooled = matches!(&self.0, Source::Own(own) if own.is_pooled);
         let route = if is_pooled { Route::Pooled } else { Route::Direct };
         Session { connection: self.connection(), sql, route }
     }
 }
 
-impl<DB: Driver> Connections<DB> {
-    pub(super) fn new(bodies: Pool<DB>) -> Self {
-        let copied = bodies.connect_options();
-        let factory =
-            bodies.options().clone().min_connections(0).max_connections(super::MAX_OWN_CONNECTIONS);
+impl Connections {
+    pub(super) fn new(client: Box<dyn Client>) -> Self {
         Self {
-            factory: factory.connect_lazy_with((*copied).clone()),
-            bodies,
-            copied: copied.into(),
+            client,
             idle: Mutex::default(),
             is_in_memory: false.into(),
             is_pooled: false.into(),
@@ -92,10 +79,10 @@ impl<DB: Driver> Connections<DB> {
         self.max_packet.load(Relaxed)
     }
 
-    pub(super) async fn acquire(&self) -> Result<Lease<DB>> {
-        if self.bodies.is_closed() {
+    pub(super) async fn acquire(&self) -> SqlResult<Lease> {
+        if self.client.is_closed() {
             self.close_idle();
-            return Err(Error::PoolClosed);
+            return Err(SqlError::other("the application has closed its pool"));
         }
         if !self.is_in_memory.load(Relaxed) {
             self.close_stale();
@@ -108,12 +95,12 @@ impl<DB: Driver> Connections<DB> {
                 return Ok(Lease(Source::Own(own)));
             }
         }
-        Ok(Lease(Source::Borrowed(self.bodies.acquire().await?)))
+        Ok(Lease(Source::Borrowed(self.client.borrow().await?)))
     }
 
     /// Takes back a connection whose last statement came to `outcome`. If that puts it in doubt, the
     /// idle ones go with it, since they lead to the same server.
-    pub(super) fn release<T>(&self, lease: Lease<DB>, outcome: &Result<T>) {
+    pub(super) fn release<T>(&self, lease: Lease, outcome: &SqlResult<T>) {
         if outcome.as_ref().is_err_and(|error| !Failure::of(error).spares_connection()) {
             self.close_idle();
         } else if let Source::Own(own) = lease.0 {
@@ -131,19 +118,13 @@ impl<DB: Driver> Connections<DB> {
     }
 
     /// Opens a connection, and gives its session the settings that idem's statements need.
-    async fn open(&self) -> Result<Own<DB>> {
-        // An application rotates a password by giving its pool new options.
-        let options = self.bodies.connect_options();
-        let copied = std::mem::replace(&mut *self.copied.lock(), Arc::clone(&options));
-        if !Arc::ptr_eq(&copied, &options) {
-            self.factory.set_connect_options((*options).clone());
-        }
-        let mut connection = self.factory.acquire().await?.detach();
-        let dialect = DB::dialect(&connection);
-        let is_pooled = is_pooled::<DB>(&mut connection).await?;
+    async fn open(&self) -> SqlResult<Own> {
+        let mut connection = self.client.open().await?;
+        let dialect = connection.dialect();
+        let is_pooled = is_pooled(&mut *connection).await?;
         self.is_pooled.store(is_pooled, Relaxed);
         if !is_pooled {
-            let facts = DB::texts(&mut connection, dialect.start_session().to_owned()).await?;
+            let facts = connection.texts(dialect.start_session().to_owned()).await?;
             let fact = facts.first().map_or("", String::as_str);
             match dialect {
                 Dialect::MySql => {
@@ -159,7 +140,7 @@ impl<DB: Driver> Connections<DB> {
 }
 
 /// Whether `connection` lacks the proof that it has a Postgres session to itself.
-pub(super) async fn is_pooled<DB: Driver>(connection: &mut DB::Connection) -> Result<bool> {
-    let is_postgres = DB::dialect(connection) == Dialect::Postgres;
-    Ok(is_postgres && DB::texts(connection, DIRECTNESS.to_owned()).await? != ["client"])
+pub(super) async fn is_pooled(connection: &mut dyn Connection) -> SqlResult<bool> {
+    let is_postgres = connection.dialect() == Dialect::Postgres;
+    Ok(is_postgres && connection.texts(DIRECTNESS.to_owned()).await? != ["client"])
 }

@@ -21,23 +21,19 @@ pub(super) const ROLE: &str = "SELECT convert_to(current_setting('session_author
 pub(super) const SET_ROLE: &str = "SELECT set_config('session_authorization', convert_from(?, 'UTF8'), true), \
     set_config('role', convert_from(?, 'UTF8'), true)";
 
+/// A kind of database server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dialect {
+    /// Postgres.
     Postgres,
+    /// MySQL or MariaDB.
     MySql,
+    /// SQLite.
     Sqlite,
 }
 
 impl Dialect {
-    /// The dialect of one of sqlx's `Database::NAME`s.
-    pub(crate) fn named(name: &str) -> Self {
-        match name {
-            "PostgreSQL" => Self::Postgres,
-            "MySQL" => Self::MySql,
-            _ => Self::Sqlite,
-        }
-    }
-
     /// Milliseconds since 1970. Unlike Postgres's `now()`, it moves on within a transaction.
     fn now(self) -> &'static str {
         match self {

@@ -1,8 +1,6 @@
-//! What an error of sqlx says about the statement and its connection. Only codes count, since a
-//! server's messages can be in any language.
+//! What a client's error says about the statement and its connection.
 
-use sqlx::error::DatabaseError;
-
+use super::client::SqlError;
 use crate::store::StoreError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +18,9 @@ pub(super) enum Failure {
 }
 
 impl Failure {
-    pub(super) fn of(error: &sqlx::Error) -> Self {
-        let Some(error) = error.as_database_error() else { return Self::Lost };
-        let code = error.code().unwrap_or_default();
-        match mysql_number(error) {
+    pub(super) fn of(error: &SqlError) -> Self {
+        let Some(code) = &error.code else { return Self::Lost };
+        match error.mysql_number {
             // A lock's timeout, a deadlock, `NOWAIT`, and a row that changed since the snapshot.
             Some(1205 | 1213 | 3572 | 1020) => Self::Conflict,
             Some(1290 | 1792 | 1836) => Self::ReadOnly,
@@ -31,7 +28,7 @@ impl Failure {
             Some(1203 | 1226 | 1461 | 1114 | 3024 | 1969) => Self::Rejected,
             // A check constraint.
             Some(3819) => Self::Permanent,
-            _ if code.len() == 5 => Self::of_sqlstate(&code),
+            _ if code.len() == 5 => Self::of_sqlstate(code),
             _ => code.parse().map_or(Self::Lost, Self::of_sqlite),
         }
     }
@@ -68,18 +65,8 @@ impl Failure {
     }
 }
 
-#[cfg(feature = "mysql")]
-fn mysql_number(error: &dyn DatabaseError) -> Option<u16> {
-    error.try_downcast_ref().map(sqlx::mysql::MySqlDatabaseError::number)
-}
-
-#[cfg(not(feature = "mysql"))]
-fn mysql_number(_: &dyn DatabaseError) -> Option<u16> {
-    None
-}
-
 /// The error of a call that is known to have changed nothing.
-pub(super) fn unapplied(error: sqlx::Error) -> StoreError {
+pub(super) fn unapplied(error: SqlError) -> StoreError {
     match Failure::of(&error) {
         Failure::Permanent => StoreError::permanent(error),
         _ => StoreError::refused(error),

@@ -1,20 +1,21 @@
 //! Records in a table of Postgres, MySQL, MariaDB or SQLite.
 
 mod begin;
+pub mod client;
 mod connections;
-pub(crate) mod database;
-pub(crate) mod dialect;
+mod dialect;
 mod failure;
 mod open;
 mod role;
 mod rows;
 mod session;
+#[cfg(feature = "sql")]
+pub(crate) mod sqlx;
 mod table;
 mod transaction;
-#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
-mod url;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,7 +23,6 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 
-use self::database::{Database, Driver};
 use self::rows::{RowCall, RowResult};
 use self::table::Table;
 use super::background;
@@ -37,6 +37,7 @@ const MAX_ROWS: usize = 1000;
 /// How many batches may be on their way at once, so that one held up by a lock stops no other.
 const LANES: usize = 4;
 /// As many again for lone statements, and for the writes of locks.
+#[cfg(feature = "sql")]
 const MAX_OWN_CONNECTIONS: u32 = 3 * LANES as u32;
 /// SQLite's limit on a row, which is just under Postgres's.
 const MAX_VALUE: usize = 1_000_000_000;
@@ -47,19 +48,15 @@ const PURGE_EVERY: Duration = Duration::from_secs(60);
 /// The pool's connections go to `transaction` bodies. For its own statements the store opens more as it
 /// needs them, twelve at most, with the pool's settings.
 ///
-/// ```no_run
-/// # use idem_runtime::{Idempotency, store::SqlStore};
-/// # async fn setup(pool: sqlx::AnyPool) -> Result<(), idem_runtime::SetupError> {
-/// Idempotency::new(SqlStore::open(pool).await?).install()?;
-/// # Ok(()) }
-/// ```
-pub struct SqlStore<DB: Database> {
-    table: Arc<Table<DB>>,
+/// `C` is a database of sqlx, such as `Postgres`, or else [another client](client).
+pub struct SqlStore<C> {
+    table: Arc<Table>,
     queue: Arc<Queue<RowCall, RowResult>>,
+    client: PhantomData<fn() -> C>,
 }
 
-impl<DB: Database> SqlStore<DB> {
-    fn start(table: Table<DB>) -> Self {
+impl<C> SqlStore<C> {
+    fn start(table: Table) -> Self {
         let table = Arc::new(table);
         let (queue, batches) = queue::new(table.lanes(), MAX_ROWS, |call| match call {
             RowCall::Write(write) => write.value.len(),
@@ -67,7 +64,7 @@ impl<DB: Database> SqlStore<DB> {
         });
         background::spawn((Arc::clone(&table), batches), serve);
         background::spawn(Arc::downgrade(&table), purge_forever);
-        Self { table, queue: Arc::new(queue) }
+        Self { table, queue: Arc::new(queue), client: PhantomData }
     }
 
     /// Deletes the expired rows, a thousand at a time, and returns how many. The store does this
@@ -100,9 +97,7 @@ impl<DB: Database> SqlStore<DB> {
     }
 }
 
-fn serve<DB: Driver>(
-    (table, batches): &mut (Arc<Table<DB>>, Batches<RowCall, RowResult>),
-) -> BoxFuture<'_, ()> {
+fn serve((table, batches): &mut (Arc<Table>, Batches<RowCall, RowResult>)) -> BoxFuture<'_, ()> {
     Box::pin(async {
         while let Some(Batch { calls, responders, lane }) = batches.next().await {
             let table = Arc::clone(table);
@@ -116,14 +111,14 @@ fn serve<DB: Driver>(
     })
 }
 
-fn purge_forever<DB: Driver>(table: &mut Weak<Table<DB>>) -> BoxFuture<'_, ()> {
+fn purge_forever(table: &mut Weak<Table>) -> BoxFuture<'_, ()> {
     Box::pin(async {
         loop {
             // Spread out, so that processes which start together do not purge together.
             sleep(PURGE_EVERY.mul_f32(rand::random_range(0.5..1.5))).await;
             let Some(table) = table.upgrade() else { return };
             match table.purge().await {
-                _ if table.connections.bodies.is_closed() => return,
+                _ if table.connections.client.is_closed() => return,
                 Ok(_) => {}
                 Err(cause) => tracing::warn!(%cause, "cannot purge expired records"),
             }
@@ -131,7 +126,7 @@ fn purge_forever<DB: Driver>(table: &mut Weak<Table<DB>>) -> BoxFuture<'_, ()> {
     })
 }
 
-impl<DB: Database> Store for SqlStore<DB> {
+impl<C: 'static> Store for SqlStore<C> {
     async fn write(&self, write: Write) -> Result<Option<Bytes>, StoreError> {
         // So that a replay need not wait for a body that holds the whole database.
         if self.table.is_held_by_body()
@@ -169,7 +164,7 @@ impl<DB: Database> Store for SqlStore<DB> {
     }
 }
 
-impl<DB: Database> Inspector for SqlStore<DB> {
+impl<C> Inspector for SqlStore<C> {
     fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
         Box::pin(async {
             let ids = self.table.ids(&after.unwrap_or_default(), false).await?;
@@ -183,13 +178,13 @@ impl<DB: Database> Inspector for SqlStore<DB> {
     }
 }
 
-impl<DB: Database> Clone for SqlStore<DB> {
+impl<C> Clone for SqlStore<C> {
     fn clone(&self) -> Self {
-        Self { table: Arc::clone(&self.table), queue: Arc::clone(&self.queue) }
+        Self { table: Arc::clone(&self.table), queue: Arc::clone(&self.queue), client: PhantomData }
     }
 }
 
-impl<DB: Database> fmt::Debug for SqlStore<DB> {
+impl<C> fmt::Debug for SqlStore<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("SqlStore").field(&self.table.sql.name).finish()
     }

@@ -2,9 +2,7 @@
 //!
 //! The unique index and the `WHERE` clause decide every race; a `select` afterwards only learns who won.
 
-use sqlx::Result;
-
-use super::database::Driver;
+use super::client::SqlResult;
 use super::failure::Failure;
 use super::session::{self, Applied, Session};
 use crate::Id;
@@ -83,11 +81,11 @@ impl Pending {
 }
 
 /// Takes each call as far as it can go. After an error, it can be run again on another connection.
-pub(super) async fn advance<DB: Driver>(
-    session: &mut Session<'_, DB>,
+pub(super) async fn advance(
+    session: &mut Session<'_>,
     calls: &mut [Pending],
     max_packet: usize,
-) -> Result<()> {
+) -> SqlResult<()> {
     let mut outcome = Ok(());
     for _ in 0..8 {
         outcome = round(session, calls, max_packet).await;
@@ -101,11 +99,11 @@ pub(super) async fn advance<DB: Driver>(
     outcome
 }
 
-async fn round<DB: Driver>(
-    session: &mut Session<'_, DB>,
+async fn round(
+    session: &mut Session<'_>,
     calls: &mut [Pending],
     max_packet: usize,
-) -> Result<()> {
+) -> SqlResult<()> {
     for replaces in [true, false] {
         let mut due = Vec::new();
         for call in &mut *calls {
@@ -134,12 +132,12 @@ async fn round<DB: Driver>(
 }
 
 /// Writes `calls` in one statement. If that is too large, or one of them is bad, it halves them.
-async fn write<DB: Driver>(
-    session: &mut Session<'_, DB>,
+async fn write(
+    session: &mut Session<'_>,
     replaces: bool,
     calls: &mut [&mut Pending],
     max_packet: usize,
-) -> Result<()> {
+) -> SqlResult<()> {
     let mut groups = vec![calls];
     while let Some(group) = groups.pop().filter(|group| !group.is_empty()) {
         let size: usize = group.iter().filter_map(|call| call.write()).map(session::size).sum();
@@ -163,11 +161,11 @@ async fn write<DB: Driver>(
     Ok(())
 }
 
-async fn write_at_once<DB: Driver>(
-    session: &mut Session<'_, DB>,
+async fn write_at_once(
+    session: &mut Session<'_>,
     replaces: bool,
     calls: &mut [&mut Pending],
-) -> Result<()> {
+) -> SqlResult<()> {
     // Set beforehand, in case this future is dropped.
     let before: Vec<_> =
         calls.iter_mut().map(|call| std::mem::replace(&mut call.may_be_written, true)).collect();

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use sqlx::Result;
 
-use super::database::{Argument, Driver, Statement};
+use super::client::{Argument, Cell, Column, Connection, SqlError, SqlResult, Statement};
 use super::dialect::{Dialect, POOLED_BEGIN, Statements};
 use crate::Id;
 use crate::store::{Entry, StoreError, Write};
@@ -23,8 +22,8 @@ pub(super) enum Route {
     PooledInTransaction,
 }
 
-pub(super) struct Session<'c, DB: Driver> {
-    pub(super) connection: &'c mut DB::Connection,
+pub(super) struct Session<'c> {
+    pub(super) connection: &'c mut dyn Connection,
     pub(super) sql: &'c Statements,
     pub(super) route: Route,
 }
@@ -47,37 +46,47 @@ impl Applied {
     }
 }
 
-impl<DB: Driver> Session<'_, DB> {
-    pub(super) async fn fetch(&mut self, mut statement: Statement<DB>) -> Result<Vec<DB::Row>> {
-        statement.may_keep = self.route == Route::Direct;
+impl Session<'_> {
+    /// `statement`, as the connection is to get it.
+    fn finish<'a>(&self, statement: Statement<'a>) -> Statement<'a> {
+        // Statements for many rows come in too many sizes to keep prepared.
+        let may_keep = self.route == Route::Direct && statement.arguments.len() <= 32;
+        Statement { sql: self.sql.dialect.number(statement.sql), may_keep, ..statement }
+    }
+
+    pub(super) async fn fetch(&mut self, statement: Statement<'_>) -> SqlResult<Vec<Cell>> {
+        let statement = self.finish(statement);
         if self.route != Route::Pooled {
-            return DB::fetch(self.connection, statement).await;
+            return self.connection.fetch(statement).await;
         }
-        let rows = match DB::script(self.connection, POOLED_BEGIN.to_owned()).await {
-            Ok(()) => DB::fetch(self.connection, statement).await,
+        let cells = match self.connection.script(POOLED_BEGIN.to_owned()).await {
+            Ok(()) => self.connection.fetch(statement).await,
             Err(error) => Err(error),
         };
-        let end = if rows.is_ok() { "COMMIT" } else { "ROLLBACK" };
-        DB::script(self.connection, end.to_owned()).await.and(rows)
+        let end = if cells.is_ok() { "COMMIT" } else { "ROLLBACK" };
+        self.connection.script(end.to_owned()).await.and(cells)
     }
 
     /// Runs a statement whose first column is an id.
-    pub(super) async fn ids(&mut self, statement: Statement<DB>) -> Result<Vec<Id>> {
-        self.fetch(statement).await?.iter().map(id::<DB>).collect()
+    pub(super) async fn ids(&mut self, statement: Statement<'_>) -> SqlResult<Vec<Id>> {
+        self.fetch(statement.giving(&[Column::Bytes])).await?.into_iter().map(id).collect()
     }
 
     /// Runs a statement that changes rows, and that names them where the dialect can.
-    pub(super) async fn change(&mut self, mut statement: Statement<DB>) -> Result<Applied> {
+    pub(super) async fn change(&mut self, mut statement: Statement<'_>) -> SqlResult<Applied> {
         if self.sql.dialect == Dialect::MySql {
-            return DB::execute(self.connection, statement).await.map(Applied::Count);
+            let statement = self.finish(statement);
+            return self.connection.execute(statement).await.map(Applied::Count);
         }
         statement.sql += " RETURNING id";
         self.ids(statement).await.map(Applied::Ids)
     }
 
-    pub(super) async fn select(&mut self, sql: String, ids: &[Id]) -> Result<Found> {
-        let statement = Statement::new(sql, ids.iter().map(|id| Argument::Bytes(id.as_bytes())))?;
-        entries::<DB>(&self.fetch(statement).await?)
+    pub(super) async fn select(&mut self, sql: String, ids: &[Id]) -> SqlResult<Found> {
+        let statement = Statement::new(sql, ids.iter().map(|id| Argument::Bytes(id.as_bytes())));
+        let cells =
+            self.fetch(statement.giving(&[Column::Bytes, Column::Bytes, Column::Int])).await?;
+        rows(cells).map(|[key, value, left]| Ok((id(key)?, entry(value, left)?))).collect()
     }
 
     /// Runs an `update` if `replaces`, or else an `insert`.
@@ -86,7 +95,7 @@ impl<DB: Driver> Session<'_, DB> {
         sql: String,
         replaces: bool,
         writes: &[&Write],
-    ) -> Result<Applied> {
+    ) -> SqlResult<Applied> {
         let mut arguments = Vec::with_capacity(4 * writes.len());
         for write in writes {
             let keep = write.keep.as_millis().max(1).try_into().unwrap_or(i64::MAX / 2);
@@ -99,21 +108,40 @@ impl<DB: Driver> Session<'_, DB> {
                 replaces.then(|| Argument::Bytes(write.over.as_deref().unwrap_or_default())),
             );
         }
-        self.change(Statement::new(sql, arguments)?).await
+        self.change(Statement::new(sql, arguments)).await
     }
 }
 
-fn id<DB: Driver>(row: &DB::Row) -> Result<Id> {
-    let bytes = DB::bytes(row, 0)?.try_into();
-    bytes.map(Id::from_bytes).map_err(|_| sqlx::Error::Decode("an id is not 16 bytes".into()))
+/// Groups `cells` into rows of `N`.
+pub(super) fn rows<const N: usize>(cells: Vec<Cell>) -> impl Iterator<Item = [Cell; N]> {
+    let count = cells.len() / N;
+    let mut cells = cells.into_iter();
+    (0..count).map(move |_| std::array::from_fn(|_| cells.next().unwrap_or(Cell::Int(0))))
 }
 
-fn entries<DB: Driver>(rows: &[DB::Row]) -> Result<Found> {
-    let entry = |row| {
-        let expires_in = Duration::from_millis(DB::int(row, 2)?.try_into().unwrap_or(0));
-        Ok((id::<DB>(row)?, Entry { value: DB::bytes(row, 1)?.into(), expires_in }))
-    };
-    rows.iter().map(entry).collect()
+pub(super) fn bytes(cell: Cell) -> SqlResult<Vec<u8>> {
+    let Cell::Bytes(bytes) = cell else { return Err(SqlError::other("a column is not of bytes")) };
+    Ok(bytes)
+}
+
+/// A number below zero counts as zero.
+fn number(cell: Cell) -> SqlResult<u64> {
+    let Cell::Int(number) = cell else { return Err(SqlError::other("a column is not a number")) };
+    Ok(number.try_into().unwrap_or(0))
+}
+
+fn id(cell: Cell) -> SqlResult<Id> {
+    bytes(cell)?
+        .try_into()
+        .map(Id::from_bytes)
+        .map_err(|_| SqlError::other("an id is not 16 bytes"))
+}
+
+fn entry(value: Cell, millis_left: Cell) -> SqlResult<Entry> {
+    Ok(Entry {
+        value: bytes(value)?.into(),
+        expires_in: Duration::from_millis(number(millis_left)?),
+    })
 }
 
 pub(super) fn is_live(entry: &Entry) -> bool {

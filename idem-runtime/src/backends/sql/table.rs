@@ -7,8 +7,8 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::client::{Argument, SqlResult, Statement};
 use super::connections::Connections;
-use super::database::{Argument, Driver, Statement};
 use super::dialect::{Dialect, Statements};
 use super::failure::{Failure, unapplied};
 use super::role::Role;
@@ -22,8 +22,8 @@ use crate::store::{Entry, StoreError, Write};
 /// How long a statement or a batch may take before its connection is closed.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Table<DB: Driver> {
-    pub(super) connections: Connections<DB>,
+pub(super) struct Table {
+    pub(super) connections: Connections,
     pub(super) sql: Statements,
     /// The one that the store was opened with.
     pub(super) role: Option<Role>,
@@ -36,8 +36,8 @@ pub(super) struct Table<DB: Driver> {
     lock_writes: Semaphore,
 }
 
-impl<DB: Driver> Table<DB> {
-    pub(super) fn new(connections: Connections<DB>, sql: Statements, role: Option<Role>) -> Self {
+impl Table {
+    pub(super) fn new(connections: Connections, sql: Statements, role: Option<Role>) -> Self {
         Self {
             writer: (sql.dialect == Dialect::Sqlite).then(|| Arc::new(Semaphore::new(1))),
             connections,
@@ -69,8 +69,8 @@ impl<DB: Driver> Table<DB> {
     async fn run<S, T>(
         &self,
         state: &mut S,
-        work: impl for<'w> Fn(Session<'w, DB>, &'w mut S) -> BoxFuture<'w, sqlx::Result<T>>,
-    ) -> Result<sqlx::Result<T>, StoreError> {
+        work: impl for<'w> Fn(Session<'w>, &'w mut S) -> BoxFuture<'w, SqlResult<T>>,
+    ) -> Result<SqlResult<T>, StoreError> {
         let tries = async {
             let mut is_last = false;
             loop {
@@ -121,7 +121,7 @@ impl<DB: Driver> Table<DB> {
         &self,
         mut sql: String,
         id: Id,
-    ) -> Result<sqlx::Result<Option<Entry>>, StoreError> {
+    ) -> Result<SqlResult<Option<Entry>>, StoreError> {
         let _place = self.lone_statements.acquire().await;
         let selected = self.run(&mut sql, |mut session, sql| {
             Box::pin(async move { Ok(session.select(sql.clone(), &[id]).await?.remove(&id)) })
@@ -139,7 +139,7 @@ impl<DB: Driver> Table<DB> {
         let ids = self.run(&mut after, |mut session, after| {
             Box::pin(async move {
                 let sql = session.sql.page(only_expired);
-                session.ids(Statement::new(sql, [Argument::Bytes(after)])?).await
+                session.ids(Statement::new(sql, [Argument::Bytes(after)])).await
             })
         });
         ids.await?.map_err(unapplied)
@@ -157,7 +157,7 @@ impl<DB: Driver> Table<DB> {
             let deleted = self.run(&mut ids, |mut session, ids| {
                 Box::pin(async move {
                     let arguments = ids.iter().map(|id| Argument::Bytes(id.as_bytes()));
-                    session.change(Statement::new(session.sql.purge(ids.len()), arguments)?).await
+                    session.change(Statement::new(session.sql.purge(ids.len()), arguments)).await
                 })
             });
             let deleted = match deleted.await?.map_err(StoreError::uncertain)? {
@@ -175,8 +175,7 @@ impl<DB: Driver> Table<DB> {
     pub(super) async fn check(&self) -> Result<Vec<Finding>, StoreError> {
         let mut fixes = Vec::new();
         for (mut sql, fix) in self.sql.undurable() {
-            let rows =
-                self.run(&mut sql, |session, sql| DB::texts(session.connection, sql.clone()));
+            let rows = self.run(&mut sql, |session, sql| session.connection.texts(sql.clone()));
             if !rows.await?.map_err(unapplied)?.is_empty() {
                 fixes.push(fix);
             }

@@ -5,12 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use sqlx::pool::PoolConnection;
-use sqlx::{Result, SqlStr};
-use sqlx_core::transaction::TransactionManager;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::database::{Argument, Driver, Statement};
+use super::client::{Argument, Connection, SqlError, SqlResult, Statement};
 use super::dialect::Dialect;
 use super::failure::{Failure, unapplied};
 use super::role::Role;
@@ -24,10 +21,10 @@ use crate::store::{Entry, FailureKind, Reply, StoreError, Write};
 const NO_ACTIVE_TRANSACTION: &str = "25P01";
 
 /// A body's transaction. Unless it ends cleanly, its connection is closed, which rolls it back.
-pub(super) struct Open<DB: Driver> {
-    table: Arc<Table<DB>>,
+pub(super) struct Open {
+    table: Arc<Table>,
     /// `None` once the transaction has ended.
-    connection: Option<PoolConnection<DB>>,
+    connection: Option<Box<dyn Connection>>,
     turn: Option<(OwnedSemaphorePermit, Arc<()>)>,
     /// While this is set, SQLite turns a commit into a rollback.
     is_open: Arc<AtomicBool>,
@@ -37,8 +34,8 @@ pub(super) struct Open<DB: Driver> {
     has_changed_role: bool,
 }
 
-fn ended() -> sqlx::Error {
-    sqlx::Error::Protocol("the transaction has ended".to_owned())
+fn ended() -> SqlError {
+    SqlError::other("the transaction has ended")
 }
 
 fn bodys_fault(cause: impl Into<crate::store::BoxError>) -> StoreError {
@@ -46,7 +43,7 @@ fn bodys_fault(cause: impl Into<crate::store::BoxError>) -> StoreError {
 }
 
 /// The claim went through on this connection, so a failure that would repeat is the body's doing.
-fn after_body(error: sqlx::Error) -> StoreError {
+fn after_body(error: SqlError) -> StoreError {
     if Failure::of(&error) == Failure::Permanent {
         bodys_fault(error)
     } else {
@@ -54,10 +51,10 @@ fn after_body(error: sqlx::Error) -> StoreError {
     }
 }
 
-impl<DB: Driver> Open<DB> {
+impl Open {
     pub(super) fn new(
-        table: &Arc<Table<DB>>,
-        connection: PoolConnection<DB>,
+        table: &Arc<Table>,
+        connection: Box<dyn Connection>,
         turn: Option<OwnedSemaphorePermit>,
     ) -> Self {
         Self {
@@ -71,27 +68,26 @@ impl<DB: Driver> Open<DB> {
         }
     }
 
-    fn session(&mut self) -> Result<Session<'_, DB>> {
+    fn session(&mut self) -> SqlResult<Session<'_>> {
         let is_pooled = self.table.connections.is_pooled();
         Ok(Session {
-            connection: self.connection.as_mut().ok_or_else(ended)?,
+            connection: &mut **self.connection.as_mut().ok_or_else(ended)?,
             sql: &self.table.sql,
             route: if is_pooled { Route::PooledInTransaction } else { Route::Direct },
         })
     }
 
-    pub(super) async fn claim(&mut self, claim: &Write, replaces: bool) -> Result<bool> {
+    pub(super) async fn claim(&mut self, claim: &Write, replaces: bool) -> SqlResult<bool> {
         let is_open = Arc::clone(&self.is_open);
         let mut session = self.session()?;
-        let begin = SqlStr::from_static(session.sql.begin());
-        DB::TransactionManager::begin(session.connection, Some(begin)).await?;
+        session.connection.begin(session.sql.begin()).await?;
         let applied = session.apply(session.sql.claim(replaces), replaces, &[claim]).await?;
-        self.is_guarded |= DB::veto_commits(session.connection, is_open).await?;
+        self.is_guarded |= session.connection.veto_commits(is_open).await?;
         Ok(applied.is(claim.id))
     }
 
     /// Returns whether the row still held what this transaction wrote to it.
-    async fn write_as_store(&mut self, write: &Write) -> Result<bool> {
+    async fn write_as_store(&mut self, write: &Write) -> SqlResult<bool> {
         let table = Arc::clone(&self.table);
         let mut session = self.session()?;
         let current = Role::current(&mut session).await?;
@@ -113,30 +109,25 @@ impl<DB: Driver> Open<DB> {
     async fn has_ended(&mut self) -> bool {
         let Ok(Session { connection, sql, .. }) = self.session() else { return false };
         if sql.dialect == Dialect::Sqlite {
-            return DB::script(connection, "BEGIN".to_owned()).await.is_ok();
+            return connection.script("BEGIN".to_owned()).await.is_ok();
         }
-        let error = DB::script(connection, "SAVEPOINT idem".to_owned()).await.err();
-        let code = error.as_ref().and_then(|error| error.as_database_error()?.code());
-        code.is_some_and(|code| code == NO_ACTIVE_TRANSACTION)
+        let error = connection.script("SAVEPOINT idem".to_owned()).await.err();
+        error.and_then(|error| error.code).is_some_and(|code| code == NO_ACTIVE_TRANSACTION)
     }
 
     /// Commits or rolls back, and gives the connection back if it is as the transaction found it.
-    pub(super) async fn end(&mut self, commits: bool) -> Result<()> {
+    pub(super) async fn end(&mut self, commits: bool) -> SqlResult<()> {
         self.is_open.store(false, SeqCst);
         let (table, has_changed_role) = (Arc::clone(&self.table), self.has_changed_role);
         let mut session = self.session()?;
         // The body's prepared statements would stay in the pooler's session, in the next client's way.
         if session.route == Route::PooledInTransaction {
-            DB::close_statements(session.connection).await?;
+            session.connection.close_statements().await?;
         }
-        if commits {
-            DB::TransactionManager::commit(session.connection).await?;
-        } else {
-            DB::TransactionManager::rollback(session.connection).await?;
-        }
-        let mut is_clean = DB::TransactionManager::get_transaction_depth(session.connection) == 0;
+        session.connection.end(commits).await?;
+        let mut is_clean = session.connection.transaction_depth() == 0;
         if let Some(sql) = table.sql.after_end().filter(|_| is_clean) {
-            is_clean = DB::script(session.connection, sql.to_owned()).await.is_ok();
+            is_clean = session.connection.script(sql.to_owned()).await.is_ok();
         }
         // A `SET ROLE` without `LOCAL` outlasts its transaction.
         if has_changed_role && session.route == Route::Direct {
@@ -151,29 +142,22 @@ impl<DB: Driver> Open<DB> {
 
     fn discard(&mut self) {
         self.is_open.store(false, SeqCst);
-        if let Some(mut connection) = self.connection.take() {
-            // SQLite has no wire to lose its place on, and a database in memory ends with its connection.
-            if self.table.sql.dialect == Dialect::Sqlite {
-                for _ in 0..DB::TransactionManager::get_transaction_depth(&connection) {
-                    DB::TransactionManager::start_rollback(&mut connection);
-                }
-            } else {
-                connection.close_on_drop();
-            }
+        if let Some(connection) = self.connection.take() {
+            connection.discard();
         }
         self.turn = None;
     }
 }
 
-impl<DB: Driver> Drop for Open<DB> {
+impl Drop for Open {
     fn drop(&mut self) {
         self.discard();
     }
 }
 
-impl<DB: Driver> Transaction for Open<DB> {
+impl Transaction for Open {
     fn connection(&mut self) -> Option<&mut dyn Any> {
-        Some(self.connection.as_deref_mut()?)
+        Some(self.connection.as_mut()?.for_body())
     }
 
     fn lock(&mut self, id: Id, wait: Duration) -> Reply<'_, Option<Option<Entry>>> {
@@ -182,14 +166,14 @@ impl<DB: Driver> Transaction for Open<DB> {
             let sql = session.sql;
             let (limit, restore) = sql.lock_timeout(wait);
             let held = async {
-                DB::script(session.connection, limit).await?;
+                session.connection.script(limit).await?;
                 let twice = [(); 2].map(|()| Argument::Bytes(id.as_bytes()));
-                session.fetch(Statement::new(sql.lock(), twice)?).await?;
+                session.fetch(Statement::new(sql.lock(), twice)).await?;
                 // On MySQL a plain read would fix the snapshot, and could see an old one.
                 let current = if sql.dialect == Dialect::MySql { " FOR UPDATE" } else { "" };
                 session.select(sql.select(1) + current, &[id]).await
             };
-            match (held.await, DB::script(session.connection, restore.to_owned()).await) {
+            match (held.await, session.connection.script(restore.to_owned()).await) {
                 (Ok(mut held), Ok(())) => Ok(Some(held.remove(&id).filter(session::is_live))),
                 (Err(error), _) if Failure::of(&error) == Failure::Conflict => Ok(None),
                 (Err(error), _) | (_, Err(error)) => Err(unapplied(error)),
@@ -200,8 +184,7 @@ impl<DB: Driver> Transaction for Open<DB> {
     fn replace(&mut self, write: Write) -> Reply<'_, ()> {
         Box::pin(async move {
             session::check_size(&write, self.table.connections.max_packet())?;
-            let depth =
-                self.connection.as_deref().map(DB::TransactionManager::get_transaction_depth);
+            let depth = self.connection.as_deref().map(Connection::transaction_depth);
             if depth > Some(1) {
                 return Err(bodys_fault("the body left a nested transaction open"));
             }

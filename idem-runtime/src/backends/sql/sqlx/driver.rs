@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use futures_util::future::BoxFuture;
 use sqlx::{Arguments, AssertSqlSafe, Result, Row};
 
-use super::dialect::Dialect;
+use crate::backends::sql::client::{Argument, Dialect};
 use crate::store::transaction::Connection;
 
 /// A database that idem has a store for: sqlx's `Postgres`, `MySql`, `Sqlite` or `Any`.
@@ -14,15 +14,9 @@ pub trait Database: Driver {}
 
 impl<DB: Driver> Database for DB {}
 
-#[derive(Debug)]
-pub enum Argument<'a> {
-    Bytes(&'a [u8]),
-    Int(i64),
-}
-
 /// A statement that idem wrote, and its arguments.
 #[expect(missing_debug_implementations, reason = "its arguments may be secret")]
-pub struct Statement<DB: sqlx::Database> {
+pub struct Query<DB: sqlx::Database> {
     pub(crate) sql: String,
     pub(crate) arguments: DB::Arguments,
     /// Whether the connection may keep it prepared, under a name.
@@ -35,13 +29,11 @@ pub trait Driver: sqlx::Database {
     fn dialect(connection: &Self::Connection) -> Dialect;
     fn bind(arguments: &mut Self::Arguments, argument: Argument<'_>) -> Result<()>;
     /// Returns how many rows matched.
-    fn execute(
-        connection: &mut Self::Connection,
-        statement: Statement<Self>,
-    ) -> BoxFuture<'_, Result<u64>>;
+    fn execute(connection: &mut Self::Connection, query: Query<Self>)
+    -> BoxFuture<'_, Result<u64>>;
     fn fetch(
         connection: &mut Self::Connection,
-        statement: Statement<Self>,
+        query: Query<Self>,
     ) -> BoxFuture<'_, Result<Vec<Self::Row>>>;
     fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>>;
     /// Runs a script with no prepared statement, and gives the text columns of all its rows.
@@ -64,7 +56,7 @@ pub trait Driver: sqlx::Database {
     }
 }
 
-impl<DB: Driver> Statement<DB> {
+impl<DB: Driver> Query<DB> {
     pub(crate) fn new<'a>(
         sql: String,
         bound: impl IntoIterator<Item = Argument<'a>>,
@@ -82,7 +74,7 @@ macro_rules! driver {
         impl Driver for sqlx::$database {
             fn dialect(connection: &Self::Connection) -> Dialect {
                 let name: fn(&Self::Connection) -> &str = $name;
-                Dialect::named(name(connection))
+                dialect_named(name(connection))
             }
 
             fn bind(arguments: &mut Self::Arguments, argument: Argument<'_>) -> Result<()> {
@@ -95,17 +87,17 @@ macro_rules! driver {
 
             fn execute(
                 connection: &mut Self::Connection,
-                statement: Statement<Self>,
+                query: Query<Self>,
             ) -> BoxFuture<'_, Result<u64>> {
-                let query = query!(connection, statement);
+                let query = prepare(query);
                 Box::pin(async { Ok(query.execute(connection).await?.rows_affected()) })
             }
 
             fn fetch(
                 connection: &mut Self::Connection,
-                statement: Statement<Self>,
+                query: Query<Self>,
             ) -> BoxFuture<'_, Result<Vec<Self::Row>>> {
-                Box::pin(query!(connection, statement).fetch_all(connection))
+                Box::pin(prepare(query).fetch_all(connection))
             }
 
             fn script(connection: &mut Self::Connection, sql: String) -> BoxFuture<'_, Result<()>> {
@@ -139,13 +131,21 @@ macro_rules! driver {
     };
 }
 
-/// Statements for many rows come in too many sizes to keep prepared.
-macro_rules! query {
-    ($connection:ident, $statement:ident) => {{
-        let keeps = $statement.may_keep && $statement.arguments.len() <= 32;
-        let sql = AssertSqlSafe(Self::dialect($connection).number($statement.sql));
-        sqlx::query_with::<Self, _>(sql, $statement.arguments).persistent(keeps)
-    }};
+fn prepare<DB>(query: Query<DB>) -> sqlx::query::Query<'static, DB, DB::Arguments>
+where
+    DB: sqlx::Database + sqlx::database::HasStatementCache,
+    DB::Arguments: sqlx::IntoArguments<DB>,
+{
+    sqlx::query_with(AssertSqlSafe(query.sql), query.arguments).persistent(query.may_keep)
+}
+
+/// The dialect of one of sqlx's `Database::NAME`s.
+fn dialect_named(name: &str) -> Dialect {
+    match name {
+        "PostgreSQL" => Dialect::Postgres,
+        "MySQL" => Dialect::MySql,
+        _ => Dialect::Sqlite,
+    }
 }
 
 #[cfg(feature = "postgres")]

@@ -6,10 +6,12 @@ use std::time::Duration;
 use sqlx::Connection;
 use sqlx::pool::PoolOptions;
 
-use super::open::{PREFIX, failed};
-use super::table::TIMEOUT;
-use super::{Database, SqlStore, connections};
+use super::driver::Database;
+use super::{PREFIX, Sqlx};
 use crate::SetupError;
+use crate::backends::sql::open::failed;
+use crate::backends::sql::table::TIMEOUT;
+use crate::backends::sql::{SqlStore, connections};
 use crate::backends::url::{StoreUrl, invalid};
 
 /// The parameters that sqlx reads. It would log any other, value and all.
@@ -63,7 +65,7 @@ impl<DB: Database> SqlStore<DB> {
             connected.unwrap_or(Err(sqlx::Error::PoolTimedOut))
         };
         let mut options = if is_pooled { DB::for_pooler(options) } else { options };
-        let mut first = match connect(options.clone()).await {
+        let first = match connect(options.clone()).await {
             // With its defaults, PgBouncer refuses this setting of sqlx's.
             Err(sqlx::Error::Database(error)) if error.message().contains("extra_float_digits") => {
                 connect(DB::for_pooler(options.clone())).await
@@ -71,14 +73,17 @@ impl<DB: Database> SqlStore<DB> {
             connected => connected,
         }
         .map_err(failed)?;
-        if connections::is_pooled::<DB>(&mut first).await.map_err(failed)? {
+        let mut first = Sqlx::<DB>::Own(first);
+        if connections::is_pooled(&mut first).await.map_err(failed)? {
             options = DB::for_pooler(options);
         }
         if is_sqlite {
             // It fails only while another process does the same, and the setting is the file's.
-            _ = DB::script(&mut first, "PRAGMA journal_mode = WAL".to_owned()).await;
+            _ = DB::script(first.get_mut(), "PRAGMA journal_mode = WAL".to_owned()).await;
         }
-        first.close().await.map_err(failed)?;
+        if let Sqlx::Own(first) = first {
+            first.close().await.map_err(failed)?;
+        }
         let pool = PoolOptions::new().max_connections(connections.map_or(10, NonZeroU32::get));
         Self::with_prefix(pool.connect_lazy_with(options), &prefix).await
     }
