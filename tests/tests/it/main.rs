@@ -13,6 +13,7 @@ mod greedy;
 mod guards;
 mod handlers;
 mod layer;
+mod layout;
 mod memory;
 mod openapi;
 mod recording;
