@@ -24,7 +24,8 @@ pub fn output(command: &mut Command) -> String {
 }
 
 pub async fn main(job: &str, arguments: &[String]) {
-    let (who, url) = (Who::ALL[arguments[0].parse::<usize>().unwrap()], &arguments[1]);
+    let who = Who::ALL[arguments[0].parse::<usize>().unwrap()];
+    let url = &arguments[1];
     let mut router =
         if who == Who::Idem { apps::installed(url).await } else { apps::router(who, url).await };
     if job == "--serve" {
@@ -41,7 +42,8 @@ pub async fn main(job: &str, arguments: &[String]) {
     }
     let resident = || idem_tests::process::memory(std::process::id()) as f64 * 1024.0;
     Load::payments(64, 10_000).with_new_keys().drive(&router).await;
-    let (before, load) = (resident(), Load::payments(64, BASE * 4));
+    let before = resident();
+    let load = Load::payments(64, BASE * 4);
     load.drive(&router).await;
     let response =
         load.send(&mut router, BASE).await + "content-type".len() + "application/json".len();
@@ -101,7 +103,8 @@ pub async fn footprint(report: &mut Report) {
 pub async fn loopback(report: &mut Report) {
     for (store, contenders) in [("moka", &Who::ALL[..]), ("Redis", &[Who::Idem, Who::Peer])] {
         for who in Who::rounds(contenders, 5) {
-            let (server, port) = (Redis::start("").await, free_port());
+            let server = Redis::start("").await;
+            let port = free_port();
             let mut command = child("--serve", who);
             command.args([
                 if store == "moka" { "memory://".into() } else { server.url() },
@@ -130,9 +133,10 @@ pub async fn proxy(report: &mut Report) {
     let server = Redis::start("").await;
     for (store, url) in [("moka", "memory://"), ("Redis", &server.url())] {
         for who in Who::rounds(&[Who::Plain, Who::Idem], 3) {
-            let (upstream, port) = (free_port(), free_port());
-            let (mut service, mut proxy) =
-                (child("--serve", Who::Plain), Command::new(root.join("target/release/idem")));
+            let upstream = free_port();
+            let port = free_port();
+            let mut service = child("--serve", Who::Plain);
+            let mut proxy = Command::new(root.join("target/release/idem"));
             service.args(["", &upstream.to_string()]);
             proxy.args([
                 "proxy",
@@ -146,7 +150,8 @@ pub async fn proxy(report: &mut Report) {
             proxy
                 .args(["--key-header", if who == Who::Idem { "Idempotency-Key" } else { "Unsent" }])
                 .stderr(std::process::Stdio::null());
-            let (mut service, mut proxy) = (Process::start(service), Process::start(proxy));
+            let mut service = Process::start(service);
+            let mut proxy = Process::start(proxy);
             tokio::join!(service.listens(upstream), proxy.listens(port));
             report.add(format!("proxy, {store}"), Unit::PerSecond, who, wrk(port, upstream).await);
         }
@@ -175,7 +180,9 @@ pub async fn wrk(port: u16, counter: u16) -> f64 {
     );
     let figures: Vec<f64> =
         printed.lines().last().unwrap().split('\t').map(|figure| figure.parse().unwrap()).collect();
-    let (requests, micros, errors) = (figures[0], figures[1], figures[2]);
+    let requests = figures[0];
+    let micros = figures[1];
+    let errors = figures[2];
 
     let runs = Client::new(format!("http://127.0.0.1:{counter}"))
         .keyless("/runs")

@@ -18,7 +18,8 @@ const DELAY: Duration = Duration::from_millis(1);
 
 pub async fn all(report: &mut Report) {
     let server = Redis::start("").await;
-    let (url, rivals) = (far(server.port), &[Who::Idem, Who::Peer]);
+    let url = far(server.port);
+    let rivals = &[Who::Idem, Who::Peer];
     for (tasks, requests) in [(1, 200), (8, 1600), (64, 12_800), (1024, 64_000)] {
         let name = format!("distant Redis, {tasks} at once");
         compare(report, &name, &Load::payments(tasks, requests), &url, rivals, true).await;

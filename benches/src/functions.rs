@@ -78,13 +78,15 @@ pub async fn calls(report: &mut Report) {
 }
 
 pub async fn batches(report: &mut Report) {
-    let (redis, postgres, payment) =
-        (Redis::start("").await, Database::postgres().await, payment());
+    let redis = Redis::start("").await;
+    let postgres = Database::postgres().await;
+    let payment = payment();
     for (store, url) in [("Redis", &redis.url()), ("Postgres", &postgres.url)] {
         let idem = Idempotency::connect(url).await.unwrap();
         for who in Who::rounds(&[Who::Idem], 3) {
             for size in [1, 10, 100, 1000, 10_000] {
-                let (items, start) = ((size * 200).min(10_000), Instant::now());
+                let items = (size * 200).min(10_000);
+                let start = Instant::now();
                 for _ in 0..items / size {
                     let mut batch: Vec<_> = (0..size)
                         .map(|_| (key(rand::random_range(0..1 << 60)).to_string(), &payment))

@@ -100,7 +100,8 @@ impl Report {
         let rates = self.rows.iter().filter(|row| row.unit == Unit::PerSecond);
         let bars: Vec<_> =
             rates.filter_map(|row| Some((&row.name, row.against(Who::Peer)?))).collect();
-        let (left, height) = (340.0, 50 + 18 * bars.len());
+        let left = 340.0;
+        let height = 50 + 18 * bars.len();
         let scale = 380.0 / bars.iter().map(|(_, ratio)| *ratio).fold(2.0, f64::max);
         let mut svg = format!(
             "<svg xmlns='http://www.w3.org/2000/svg' width='780' height='{height}' font-family='sans-serif' font-size='12'>\n\
@@ -115,8 +116,9 @@ impl Report {
             );
         }
         for (index, (name, ratio)) in bars.iter().enumerate() {
-            let (y, width, fill) =
-                (40 + 18 * index, scale * ratio, if *ratio < 1.0 { "#c55" } else { "#47a" });
+            let y = 40 + 18 * index;
+            let width = scale * ratio;
+            let fill = if *ratio < 1.0 { "#c55" } else { "#47a" };
             _ = writeln!(
                 svg,
                 "<g transform='translate({left} {y})'><text x='-8' y='11' text-anchor='end'>{name}</text>\

@@ -16,7 +16,8 @@ use crate::throughput::{compare, pass};
 macro_rules! measure {
     ($report:ident, $name:literal, $start:ident, $db:ident, $connection:ident, $begin:literal, $first:literal, $second:literal) => {{
         async fn book(tx: &mut sqlx::$connection, payment: Payment) -> Result<Json<Receipt>, StatusCode> {
-            let (account, cents) = (rand::random_range(0..1000_i64), payment.amount as i64);
+            let account = rand::random_range(0..1000_i64);
+            let cents = payment.amount as i64;
             for sql in [
                 concat!("UPDATE accounts SET cents = cents + ", $first, " WHERE id = ", $second),
                 concat!("INSERT INTO payments VALUES (", $first, ", ", $second, ")"),

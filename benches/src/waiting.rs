@@ -41,8 +41,8 @@ pub async fn all(report: &mut Report) {
 
     // Two stores share nothing but Redis, as two processes would.
     for millis in [20, 200, 1000] {
-        let (mut owner, mut other) =
-            (router(&server.url(), millis).await, router(&server.url(), millis).await);
+        let mut owner = router(&server.url(), millis).await;
+        let mut other = router(&server.url(), millis).await;
         for who in Who::rounds(&[Who::Idem], 9) {
             let load = Load::payments(1, 1).with_new_keys();
             let answered = async |router, after| {

@@ -66,8 +66,10 @@ enum Wanted {
 impl List {
     pub async fn run(self, idem: &Idempotency, json: bool) -> Result<(), Failure> {
         let wanted: Vec<_> = self.state.iter().filter_map(Wanted::to_possible_value).collect();
-        let (mut scan, mut rows, mut scanned, mut told) =
-            (idem.scan(), BTreeMap::new(), 0, Instant::now());
+        let mut scan = idem.scan();
+        let mut rows = BTreeMap::new();
+        let mut scanned = 0;
+        let mut told = Instant::now();
         while let Some(page) = scan.next_page().await? {
             scanned += page.len();
             let found = page.iter().map(|record| (record.id, row(record)));

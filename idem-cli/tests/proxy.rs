@@ -87,7 +87,8 @@ async fn a_named_header_is_the_scope() {
 
 #[tokio::test]
 async fn an_unreached_service_frees_the_key_and_a_lost_connection_does_not() {
-    let (world, port) = (World::default(), free_port());
+    let world = World::default();
+    let port = free_port();
     let (_proxy, client) = proxy(port, &[]).await;
     client.post("/pay", "k").await.ran(502);
     tokio::spawn(axum::serve(listen(port), service(&world)).into_future());
@@ -104,7 +105,8 @@ async fn an_unreached_service_frees_the_key_and_a_lost_connection_does_not() {
 
 #[tokio::test]
 async fn it_drains_on_sigterm() {
-    let (world, database) = (World::default(), Database::sqlite().await);
+    let world = World::default();
+    let database = Database::sqlite().await;
     let upstream = serve(service(&world)).await;
     let (mut process, client) = proxy(upstream, &["--store", &database.url]).await;
     world.hold(1);

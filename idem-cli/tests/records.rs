@@ -31,7 +31,8 @@ async fn pay(world: State<World>, body: String) -> String {
 const SECRET: &str = "secret\u{1b}[2J\u{9b}\u{202e} e\u{301} 日本";
 
 async fn an_operator_repairs(store: &str) {
-    let (world, library) = (World::default(), Idempotency::connect(store).await.unwrap());
+    let world = World::default();
+    let library = Idempotency::connect(store).await.unwrap();
     let router = Router::new()
         .route("/pay/{order}", post(pay))
         .layer(library.clone())
@@ -127,10 +128,8 @@ async fn check_names_what_is_unsafe() {
 
 #[tokio::test]
 async fn mistakes_have_their_own_exit_codes() {
-    let (dir, closed) = (
-        tempfile::tempdir().unwrap(),
-        format!("redis://:hunter2@127.0.0.1:{}", idem_tests::process::free_port()),
-    );
+    let dir = tempfile::tempdir().unwrap();
+    let closed = format!("redis://:hunter2@127.0.0.1:{}", idem_tests::process::free_port());
     let mistyped = format!("sqlite://{}/typo.db", dir.path().display());
     for (store, arguments, code) in [
         ("nonsense", &["check"][..], 2),

@@ -62,10 +62,8 @@ impl Options {
                 call(quote!(Value), call(quote!(#private::json), borrow(expr)))
             }
         };
-        let (lock, name) = (
-            some(self.lock.as_ref().map(value)),
-            some(self.name.as_ref().map(ToTokens::to_token_stream)),
-        );
+        let lock = some(self.lock.as_ref().map(value));
+        let name = some(self.name.as_ref().map(ToTokens::to_token_stream));
         let store =
             self.store.as_ref().map_or(quote!(None), |store| call(quote!(store), borrow(store)));
         let connection = function.arguments().find(|argument| self.is_transaction(argument));
@@ -73,7 +71,8 @@ impl Options {
             .and_then(|argument| borrowed_type(&argument.ty))
             .map_or(quote!(None), |ty| quote!(transaction::<#ty, _>()));
 
-        let (is_token, optional) = (self.token.is_some(), self.optional);
+        let is_token = self.token.is_some();
+        let optional = self.optional;
         let takes_attempt = function.arguments().any(|argument| is_attempt(&argument.ty));
         let duration = |millis: u64| quote!(#private::Duration::from_millis(#millis));
         let [ttl, mut wait, lease] =

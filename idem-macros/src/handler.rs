@@ -14,10 +14,14 @@ const MOST_EXTRACTORS: usize = 16;
 
 pub(crate) fn rewrite(options: &Options, function: &Function) -> TokenStream {
     let Function { attrs, vis, sig, .. } = function;
-    let (safety, abi, fn_token, name, generics) =
-        (&sig.safety, &sig.abi, sig.fn_token, &sig.ident, &sig.generics);
-    let (where_clause, output, private) =
-        (&generics.where_clause, function.output(), options.private());
+    let safety = &sig.safety;
+    let abi = &sig.abi;
+    let fn_token = sig.fn_token;
+    let name = &sig.ident;
+    let generics = &sig.generics;
+    let where_clause = &generics.where_clause;
+    let output = function.output();
+    let private = options.private();
     let mut arguments = Arguments::new(options, function);
     let (parameters, bindings) = extractors(options, function, &mut arguments);
     let call = call(options, function, &arguments);
@@ -53,14 +57,17 @@ fn extractors(
     function: &Function,
     arguments: &mut Arguments,
 ) -> (TokenStream, TokenStream) {
-    let (private, head, buffer) = (options.private(), local("head"), options.fingerprint.is_none());
+    let private = options.private();
+    let head = local("head");
+    let buffer = options.fingerprint.is_none();
     let key = options.key_header().map_or(0, |name| name.value().len());
     let optional = options.optional;
     let blind = |value: &Ident, ty: &dyn ToTokens| {
         let borrowed = borrow_as(value, &ty);
         options.scope.is_none().then(|| quote!(#private::blind(#borrowed);))
     };
-    let (mut parameters, mut bindings) = (TokenStream::new(), TokenStream::new());
+    let mut parameters = TokenStream::new();
+    let mut bindings = TokenStream::new();
     if let Some(receiver) = function.sig.receiver() {
         let span = receiver.self_token.span;
         parameters.extend(quote!(#receiver,));
@@ -81,8 +88,9 @@ fn extractors(
     }
     for (index, extractor) in extractors.iter().enumerate() {
         let ty = &extractor.ty;
-        let (value, exists, later) =
-            (local(&format!("argument{index}")), &conditions[index], &conditions[index + 1..]);
+        let value = local(&format!("argument{index}"));
+        let exists = &conditions[index];
+        let later = &conditions[index + 1..];
         let may_be_last = later.iter().all(Option::is_some);
         if index == 0 && !may_be_last && !is_first_apart {
             let exists = cfg(exists, None);
@@ -97,7 +105,8 @@ fn extractors(
             parameters.extend(quote!(#last #value: #private::Seen<#ty, #buffer, #key, #optional>,));
             bindings.extend(quote!(#last let #private::Seen(#value, #head) = #value;));
         }
-        let (exists, blind) = (cfg(exists, None), blind(&value, ty));
+        let exists = cfg(exists, None);
+        let blind = blind(&value, ty);
         bindings.extend(quote!(#exists { #blind }));
         arguments.add(options, extractor, &value, false);
     }
@@ -133,10 +142,8 @@ fn call(options: &Options, function: &Function, arguments: &Arguments) -> TokenS
         None | Some(OnError::Replay) => quote!(false),
         _ => quote!({ use #private::NotAResult as _; #private::Returned(&#result).is_err() }),
     };
-    let (block, returned) = (
-        options.block(function, arguments),
-        Ident::new(&result.to_string(), inside(&function.output())),
-    );
+    let block = options.block(function, arguments);
+    let returned = Ident::new(&result.to_string(), inside(&function.output()));
     let run = quote!(let #result = #block.await; #private::ran(#is_err, #returned));
     let body = options.with_grant(
         function,

@@ -18,7 +18,8 @@ pub(crate) struct Function {
 
 impl Parse for Function {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
-        let (attrs, vis) = (input.call(Attribute::parse_outer)?, input.parse()?);
+        let attrs = input.call(Attribute::parse_outer)?;
+        let vis = input.parse()?;
         let rest = input.fork().parse::<TokenStream>()?;
         if !rest
             .into_iter()

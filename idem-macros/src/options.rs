@@ -227,7 +227,8 @@ impl Options {
 }
 
 fn unknown(name: &Ident) -> Error {
-    let (written, names) = (name.to_string().to_lowercase(), OPTIONS.map(|(name, _)| name));
+    let written = name.to_string().to_lowercase();
+    let names = OPTIONS.map(|(name, _)| name);
     let distance = |option: &&str| strsim::damerau_levenshtein(option, &written);
     let hint = match names
         .into_iter()

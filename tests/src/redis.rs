@@ -27,7 +27,8 @@ impl Redis {
     }
 
     async fn launch(config: &str, flags: &[&str]) -> Self {
-        let (dir, port) = (TempDir::new().unwrap(), free_port());
+        let dir = TempDir::new().unwrap();
+        let port = free_port();
         let file = dir.path().join("redis.conf");
         std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{config}\n")).unwrap();
         let mut command =
@@ -143,7 +144,8 @@ impl Cluster {
 
     /// Gives each node the further lines of configuration that `more` makes.
     pub async fn with(more: impl Fn() -> String) -> Self {
-        let (mut nodes, mut buses) = (Vec::new(), Vec::new());
+        let mut nodes = Vec::new();
+        let mut buses = Vec::new();
         for _ in 0..6 {
             let bus = free_port();
             let config = "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-replica-validity-factor 0\nrepl-ping-replica-period 1";

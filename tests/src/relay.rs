@@ -133,7 +133,9 @@ impl Shared {
 async fn carry(mut client: TcpStream, shared: Arc<Shared>) -> std::io::Result<()> {
     let mut server = TcpStream::connect(("127.0.0.1", shared.server.load(SeqCst))).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let (mut sent, mut answered, mut cut) = (vec![0; 1 << 16], vec![0; 1 << 16], Cut::None);
+    let mut sent = vec![0; 1 << 16];
+    let mut answered = vec![0; 1 << 16];
+    let mut cut = Cut::None;
     loop {
         tokio::select! {
             count = client.read(&mut sent) => {

@@ -43,7 +43,8 @@ fn prepare(mut command: Command) {
 
 impl Database {
     pub async fn postgres() -> Self {
-        let (dir, port) = (TempDir::new().unwrap(), free_port());
+        let dir = TempDir::new().unwrap();
+        let port = free_port();
         let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
         let folder: PathBuf =
             versions.map(|version| version.path().join("bin")).max().unwrap_or_default();
@@ -75,7 +76,8 @@ impl Database {
     }
 
     pub async fn mysql() -> Self {
-        let (dir, port) = (TempDir::new().unwrap(), free_port());
+        let dir = TempDir::new().unwrap();
+        let port = free_port();
         let mysql = std::env::var("IDEM_MYSQL_SERVER").ok();
         let command = |mariadb_program: &str| {
             let name = mysql.as_deref().unwrap_or(mariadb_program);
@@ -174,7 +176,8 @@ pub struct Pooler {
 
 impl Pooler {
     pub async fn start(database: &Database, settings: &str) -> Self {
-        let (dir, port) = (TempDir::new().unwrap(), free_port());
+        let dir = TempDir::new().unwrap();
+        let port = free_port();
         let config = format!(
             "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\n\
              listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\

@@ -41,7 +41,8 @@ fn request(node: &Node, path: &str, key: &str) -> Call {
 /// Leaves results, tokens, a finished step, and the claims and lock of a killed process.
 pub async fn leave_records(mut node: Node, ledger: &Ledger, store: &str) -> Answers {
     let issue = async || node.keyless("/issue").await.text().to_owned();
-    let (used_token, unused_token) = (issue().await, issue().await);
+    let used_token = issue().await;
+    let unused_token = issue().await;
     let mut by_path = BTreeMap::new();
     for path in ["/pay/7?a=1", "/head", "/layer", "/function", "/submit"] {
         let reply = request(&node, path, if path == "/submit" { &used_token } else { "k" }).await;

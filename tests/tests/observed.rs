@@ -60,7 +60,8 @@ async fn a_call_can_be_followed_and_counted_without_its_secrets() {
         shows(line).await;
     }
 
-    let (log, metrics) = (log.text(), metrics.render());
+    let log = log.text();
+    let metrics = metrics.render();
     let has_line =
         |parts: &[&str]| log.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(

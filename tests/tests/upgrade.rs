@@ -24,7 +24,8 @@ async fn leave(store: &str) -> Answers {
 }
 
 async fn upgrade(store: &str) {
-    let (answers, ledger) = (leave(store).await, Ledger::default());
+    let answers = leave(store).await;
+    let ledger = Ledger::default();
     pick_up_records(&new(store, &ledger).await, &ledger, &answers).await;
     serve_together(store).await;
 }

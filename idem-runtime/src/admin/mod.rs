@@ -159,7 +159,8 @@ impl Idempotency {
     ///
     /// The store cannot be asked.
     pub async fn check(&self) -> Result<Vec<Finding>, StoreError> {
-        let (engine, id) = (self.engine(), Id::from_bytes(rand::random()));
+        let engine = self.engine();
+        let id = Id::from_bytes(rand::random());
         let probe = async {
             engine
                 .issue(id, Default::default(), Duration::from_secs(30))

@@ -183,7 +183,8 @@ impl Records {
     /// Moves recent values to the cache, and frees expired ones, which an idle cache never does.
     /// `cached` is the cache's weight after the last sweep. Returns whether any value moved.
     fn sweep(&self, cached: &mut u64) -> bool {
-        let (now, mut moved) = (clock(Instant::now()), 0);
+        let now = clock(Instant::now());
+        let mut moved = 0;
         let mut due = Vec::new();
         for Shard(shard) in &self.recent {
             for (id, recent) in &mut *shard.lock() {
@@ -276,7 +277,8 @@ impl Store for MemoryStore {
 
         let Write { id, value, keep, claim, caller, .. } = write;
         let now = clock(Instant::now());
-        let (added, expires) = (weight(&value), now.saturating_add(micros(keep)));
+        let added = weight(&value);
+        let expires = now.saturating_add(micros(keep));
         let moves = Some(if claim { expires.min(now + micros(CLAIM_STAYS)) } else { now });
         let old = shard.insert(id, Recent { value, expires, caller, moves });
         self.0.by_caller.of(caller).fetch_add(added.into(), SeqCst);

@@ -61,8 +61,10 @@ impl<C, R> Batches<C, R> {
                 tokio::task::yield_now().await;
             }
             let room = self.max_calls.min(self.queued.len() + 1);
-            let (mut calls, mut responders) = (Vec::with_capacity(room), Vec::with_capacity(room));
-            let (mut next, mut bytes) = (Some(first), 0);
+            let mut calls = Vec::with_capacity(room);
+            let mut responders = Vec::with_capacity(room);
+            let mut next = Some(first);
+            let mut bytes = 0;
             while let Some((call, responder)) = next.take() {
                 // A call that has been given up is not sent.
                 if !responder.is_closed() {

@@ -70,7 +70,8 @@ pub(super) fn hash_fields(hasher: &mut Hasher, encoded: &[u8]) {
         text.extend_from_slice(piece);
         start..text.len()
     };
-    let (mut fields, mut start) = (Vec::new(), 0);
+    let mut fields = Vec::new();
+    let mut start = 0;
     for end in memchr::memchr_iter(b'&', &spaced).chain([spaced.len()]) {
         let mut halves = spaced[start..end].splitn(2, |byte| *byte == b'=');
         if end > start {
@@ -117,7 +118,8 @@ impl<'a> MediaType<'a> {
             ..Self::default()
         };
         for (name, value) in parsed.params() {
-            let (name, value) = (name.as_str().to_ascii_lowercase(), value.as_str());
+            let name = name.as_str().to_ascii_lowercase();
+            let value = value.as_str();
             match name.as_str() {
                 "boundary" => _ = media.boundary.get_or_insert_with(|| value.to_owned()),
                 "charset" if value.eq_ignore_ascii_case("utf-8") => {}

@@ -86,7 +86,8 @@ fn operation(method: &str, route: &str) -> String {
     operation.push(' ');
     let mut rest = route;
     while let Some(at) = rest.bytes().position(|byte| byte == b'{') {
-        let (literal, tail) = (&rest[..at], &rest[at + 1..]);
+        let literal = &rest[..at];
+        let tail = &rest[at + 1..];
         let (mark, tail) = match (tail.strip_prefix('{'), tail.split_once('}')) {
             (Some(tail), _) => ("{{", tail),
             (None, Some((name, tail))) => (if name.starts_with('*') { "{*}" } else { "{}" }, tail),

@@ -116,7 +116,8 @@ impl<S: Store> Probe<S> {
     }
 
     async fn a_claim_holds_its_id(&self) {
-        let (id, a) = (fresh(), Some(Bytes::from("a")));
+        let id = fresh();
+        let a = Some(Bytes::from("a"));
         assert_eq!(self.value(id).await, None, "an unused id holds nothing");
         assert_eq!(self.write(Write::claim(id, "a", LONG)).await, None, "a first claim is written");
         assert_eq!(
@@ -160,7 +161,8 @@ impl<S: Store> Probe<S> {
     async fn bytes_are_kept_whole(&self) {
         assert!(self.0.max_value_size() >= 4096, "a store takes values of 4 KiB");
         for size in [1, 256, self.at_most((2 << 20) + 4096)] {
-            let (id, value) = (fresh(), (0..=255).cycle().take(size).collect::<Bytes>());
+            let id = fresh();
+            let value = (0..=255).cycle().take(size).collect::<Bytes>();
             self.write(Write::claim(id, "a", LONG)).await;
             self.write(Write::replace(id, "a", value.clone(), LONG)).await;
             assert!(self.value(id).await == Some(value.clone()), "{size} bytes read back whole");
@@ -189,7 +191,9 @@ impl<S: Store> Probe<S> {
     }
 
     async fn an_expired_value_is_absent(&self) {
-        let (claimed, replaced, lasting) = (fresh(), fresh(), fresh());
+        let claimed = fresh();
+        let replaced = fresh();
+        let lasting = fresh();
         self.write(Write::claim(lasting, "a", SHORT)).await;
         self.write(Write::replace(lasting, "a", "b", LONG)).await;
         self.write(Write::claim(claimed, "a", SHORT)).await;
@@ -261,7 +265,8 @@ impl<S: Store> Probe<S> {
 
     async fn a_dropped_call_happens_entirely_or_not_at_all(&self) {
         for polls in 1..40 {
-            let (id, next) = (fresh(), fresh());
+            let id = fresh();
+            let next = fresh();
             let new = pattern(id, self.at_most(100_000));
             self.write(Write::claim(id, "a", LONG / 4)).await;
             {

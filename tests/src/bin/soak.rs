@@ -17,13 +17,16 @@ use idem_tests::until;
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let requests = idem_tests::size("IDEM_REQUESTS", 1_000_000);
-    let (mut cluster, ledger) = (Cluster::start().await, Ledger::default());
+    let mut cluster = Cluster::start().await;
+    let ledger = Ledger::default();
     let binary = std::env::current_exe().unwrap().with_file_name("node");
     let url = cluster.url();
     let mut nodes =
         join_all([(); 3].map(|()| Node::start(binary.to_str().unwrap(), &url, &ledger))).await;
     let clients: Vec<Client> = nodes.iter().map(|node| (**node).clone()).collect();
-    let (sent, outcomes, start) = (Cell::new(0), RefCell::new(BTreeMap::new()), Instant::now());
+    let sent = Cell::new(0);
+    let outcomes = RefCell::new(BTreeMap::new());
+    let start = Instant::now();
 
     // Each key is sent twice at once, and each copy is retried on random processes.
     let client = async |_| {

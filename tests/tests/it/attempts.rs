@@ -30,7 +30,8 @@ async fn a_step_in_a_loop_needs_a_name_for_each_turn() {
         }
         Ok(receipts)
     }
-    let (idem, world) = (Idempotency::memory(), World::default());
+    let idem = Idempotency::memory();
+    let world = World::default();
     for _ in 0..2 {
         let error = pay_out(&idem, &world, false).await.unwrap_err();
         assert!(error.to_string().contains("its own name"), "{error}");

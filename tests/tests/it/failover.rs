@@ -16,7 +16,8 @@ use crate::redis::client;
 
 /// Sends new keys to both processes before, during and after `fault`, then retries them all.
 async fn under_load((ledger, a, b): &(Ledger, Node, Node), fault: impl AsyncFnOnce()) {
-    let (answered, stop) = (Cell::new(0), Cell::new(false));
+    let answered = Cell::new(0);
+    let stop = Cell::new(false);
     let client = async |_| {
         let mut answers = HashMap::new();
         while !stop.get() {
@@ -140,7 +141,8 @@ async fn records_follow_a_resharding() {
     let (_, app) = crate::redis::serve(&format!("{}?prefix={{slot}}", cluster.url())).await;
     let slot: u16 = cluster.0[0].query("CLUSTER KEYSLOT {slot}").await.unwrap();
     let owner = usize::from(slot > 5460) + usize::from(slot > 10922);
-    let (from, to) = (&cluster.0[owner], &cluster.0[(owner + 1) % 3]);
+    let from = &cluster.0[owner];
+    let to = &cluster.0[(owner + 1) % 3];
 
     let mut answers = Vec::new();
     let mut add_one_and_retry_all = async || {

@@ -77,7 +77,8 @@ const JSON: &str = r#"{"b": [1.50, "\u00e9\n"], "a": null}"#;
 #[tokio::test]
 async fn a_claim_and_a_result() {
     let [id, claim, record] = written(PATH, "application/json", JSON).await;
-    let (owner, operation) = (&claim[70..102], hex::encode("POST /orders/{}/pay"));
+    let owner = &claim[70..102];
+    let operation = hex::encode("POST /orders/{}/pay");
     let seed = format!("{FORMAT_1_CALLER}{FORMAT_1_JSON_FINGERPRINT}");
     assert_eq!(id, ID);
     assert_eq!(

@@ -76,7 +76,8 @@ pub async fn locks(store: impl Store + Clone) {
     let (hooked, here) = Hooked::over(store.clone());
     let there = Idempotency::new(store);
 
-    let (count, last_fence) = (AtomicU64::new(0), AtomicU64::new(0));
+    let count = AtomicU64::new(0);
+    let last_fence = AtomicU64::new(0);
     let add = async |fence| {
         assert!(last_fence.swap(fence, SeqCst) < fence);
         let read = count.load(SeqCst);

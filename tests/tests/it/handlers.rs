@@ -189,7 +189,8 @@ async fn no_name_clashes() {
 
         #[::idem_runtime::idempotent(on_error = retry, scope = key.as_str())]
         pub async fn handler(key: super::Method, store: super::Counted, request: String) -> String {
-            let (__idem_head, __idem_attempt) = (key, store.effect().await);
+            let __idem_head = key;
+            let __idem_attempt = store.effect().await;
             format!("{__idem_head} {__idem_attempt} {}", request.len())
         }
     }
@@ -253,7 +254,8 @@ async fn expressions_run_once_and_unnamed_guards_outlive_a_hang_up() {
         world.effect().await;
         key
     }
-    let (guard, idem) = (Arc::new(()), Idempotency::memory());
+    let guard = Arc::new(());
+    let idem = Idempotency::memory();
     let weak = Arc::downgrade(&guard);
     let insert = axum::middleware::map_request(move |mut request: axum::extract::Request| {
         request.extensions_mut().insert(weak.upgrade().unwrap());

@@ -116,7 +116,8 @@ async fn a_handler_that_forwards_to_one_with_the_attribute_stays_protected() {
 
 #[tokio::test]
 async fn a_nested_service_is_protected_by_its_own_options() {
-    let (idem, world) = (Idempotency::memory(), World::default());
+    let idem = Idempotency::memory();
+    let world = World::default();
     let own = Router::new().route("/", counted!()).route("/one", counted!());
     let router = Router::new().nest_service("/orders", own.with_state(world));
     let app = App::serve(&idem, router.route_layer(idem.protect(Callers::global()))).await;

@@ -87,7 +87,8 @@ fn violations(files: &[(String, String)]) -> BTreeSet<String> {
         .map(|export| ((&*export.from, &**export.path.last().unwrap()), &*export.path[0]))
         .collect();
     let owner = |path: &[String]| {
-        let (first, second) = (path.first()?, path.get(1).map_or("", |name| name));
+        let first = path.first()?;
+        let second = path.get(1).map_or("", |name| name);
         let exported = owners.get(&("", &**first)).or(owners.get(&(&**first, second)));
         Some(exported.map_or(first.clone(), |owner| (*owner).to_owned()))
     };

@@ -27,11 +27,13 @@ async fn every_transfer_is_applied_once(mut database: Database, port: u16) {
     let transfers = idem_tests::size("IDEM_TRANSFERS", 300) as usize;
     database.run("CREATE TABLE accounts (id INT PRIMARY KEY, cents BIGINT); CREATE TABLE transfers (id INT, receipt BIGINT)").await;
     database.run("INSERT INTO accounts VALUES (0, 0), (1, 0), (2, 0), (3, 0), (4, 0), (5, 0), (6, 0), (7, 0)").await;
-    let (relay, ledger) = (Relay::to(port), Ledger::default());
+    let relay = Relay::to(port);
+    let ledger = Ledger::default();
     let mut nodes = banks(&database.url_at(relay.port), &ledger).await;
     let clients: Vec<Client> = nodes.iter().map(|node| (**node).clone()).collect();
 
-    let (mut rng, commits_cut) = (SmallRng::seed_from_u64(1), Arc::new(AtomicUsize::new(0)));
+    let mut rng = SmallRng::seed_from_u64(1);
+    let commits_cut = Arc::new(AtomicUsize::new(0));
     let plan: Vec<(usize, usize, i64)> = (0..transfers)
         .map(|_| (rng.random_range(0..8), rng.random_range(0..8), rng.random_range(1..1000)))
         .collect();
@@ -115,7 +117,8 @@ async fn on_sqlite() {
 
 #[tokio::test]
 async fn a_lock_holder_frozen_past_its_lease_is_fenced_out() {
-    let (database, ledger) = (Database::postgres().await, Ledger::default());
+    let database = Database::postgres().await;
+    let ledger = Ledger::default();
     database
         .run("CREATE TABLE stock (value INT, fence BIGINT); INSERT INTO stock VALUES (0, 0)")
         .await;

@@ -117,10 +117,12 @@ async fn a_sole_replica_that_is_loading_is_as_good_as_none() {
 async fn a_tls_cluster_may_announce_addresses_that_its_certificate_lacks() {
     let certified = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let dir = tempfile::tempdir().unwrap();
-    let (cert, key) = (dir.path().join("cert"), dir.path().join("key"));
+    let cert = dir.path().join("cert");
+    let key = dir.path().join("key");
     std::fs::write(&cert, certified.cert.pem()).unwrap();
     std::fs::write(&key, certified.signing_key.serialize_pem()).unwrap();
-    let (port, bus) = (free_port(), free_port());
+    let port = free_port();
+    let bus = free_port();
     let tls = format!(
         "tls-port {port}\ntls-cert-file {cert:?}\ntls-key-file {key:?}\ntls-ca-cert-file {cert:?}"
     );

@@ -45,7 +45,8 @@ async fn a_full_store_replays_and_completes_and_refuses_new_keys() {
 
 #[tokio::test]
 async fn a_million_keys_leave_nothing_behind() {
-    let (store, world) = (MemoryStore::new(), World::default());
+    let store = MemoryStore::new();
+    let world = World::default();
     let idem = Idempotency::new(store.clone());
     let mut router = pay(counted!(ttl = "100ms")).layer(idem.clone()).with_state(world.clone());
     for key in 0..1_000_000 {
@@ -73,7 +74,8 @@ async fn a_live_record_stays_in_the_budget() {
 async fn a_value_written_over_an_expired_one_is_not_evicted_with_it() {
     let store = MemoryStore::new();
     let id = |number: u128| Id::from_bytes(number.to_le_bytes());
-    let (count, lag) = (150_000, 40_000);
+    let count = 150_000;
+    let lag = 40_000;
     for number in 0..count + lag {
         if number < count {
             store
@@ -108,14 +110,17 @@ async fn tokens_count_against_the_budget() {
 /// Each round lasts until the sweeper has moved the values, so the next finds them in the cache.
 #[tokio::test]
 async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
-    let (store, keep) = (MemoryStore::new(), Duration::from_secs(3600));
-    let (id, marker) = (Id::from_bytes([1; 16]), Id::from_bytes([0; 16]));
+    let store = MemoryStore::new();
+    let keep = Duration::from_secs(3600);
+    let id = Id::from_bytes([1; 16]);
+    let marker = Id::from_bytes([0; 16]);
     let mut version = 0;
     for _ in 0..20 {
         let used = store.used();
         store.write(Write::replace(marker, "", vec![0; 10_000], Duration::ZERO)).await.unwrap();
         loop {
-            let (old, new) = (version.to_string(), (version + 1).to_string());
+            let old = version.to_string();
+            let new = (version + 1).to_string();
             version += 1;
             assert_eq!(
                 store.write(Write::replace(id, old, new.clone(), keep)).await.unwrap(),

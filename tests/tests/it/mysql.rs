@@ -48,8 +48,8 @@ async fn no_default_of_the_server_matters() {
     let pool = sqlx::MySqlPool::connect(&url).await.unwrap();
     conformance::check(SqlStore::open(pool).await.unwrap()).await;
 
-    let (here, there) =
-        (Idempotency::connect(&url).await.unwrap(), Idempotency::connect(&url).await.unwrap());
+    let here = Idempotency::connect(&url).await.unwrap();
+    let there = Idempotency::connect(&url).await.unwrap();
     assert_eq!(here.operation("o").once("k", async { 1 }).await.unwrap(), Outcome::Ran(1));
     assert_eq!(there.operation("o").once("k", async { 2 }).await.unwrap(), Outcome::Replayed(1));
 
@@ -108,7 +108,8 @@ async fn a_body_that_swallows_a_deadlock_commits_nothing() {
     }
     let database = database().await;
     database.run("CREATE TABLE accounts (id INT PRIMARY KEY, cents INT); INSERT INTO accounts VALUES (0, 0), (1, 0)").await;
-    let (idem, both) = (Idempotency::connect(&database.url).await.unwrap(), Barrier::new(2));
+    let idem = Idempotency::connect(&database.url).await.unwrap();
+    let both = Barrier::new(2);
     let round = async |booked| {
         let (a, b) = tokio::join!(cross(&idem, 0, &both), cross(&idem, 1, &both));
         let codes =

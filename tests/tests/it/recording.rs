@@ -173,8 +173,8 @@ async fn attempts_are_numbered_and_share_their_derived_keys() {
         )
     }
     let app = App::serve(&Idempotency::memory(), pay(post(handler))).await;
-    let (first, second) =
-        (app.post("/pay", "k").await.json(), app.post("/pay", "\"k\"").await.json());
+    let first = app.post("/pay", "k").await.json();
+    let second = app.post("/pay", "\"k\"").await.json();
     assert_eq!((&first[0], &first[1], &second[1]), (&"k".into(), &1.into(), &2.into()));
     assert_eq!(first[2], second[2]);
     assert_ne!(first[2], first[3]);

@@ -69,8 +69,10 @@ async fn passwords_databases_and_prefixes() {
 #[tokio::test]
 async fn tls_checks_the_certificate() {
     let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
-    let (cert, key) = (dir.path().join("cert"), dir.path().join("key"));
+    let dir = tempfile::tempdir().unwrap();
+    let port = free_port();
+    let cert = dir.path().join("cert");
+    let key = dir.path().join("key");
     std::fs::write(&cert, certified.cert.pem()).unwrap();
     std::fs::write(&key, certified.signing_key.serialize_pem()).unwrap();
     let mut redis = Redis::start(&format!(
@@ -92,10 +94,8 @@ async fn tls_checks_the_certificate() {
 
 #[tokio::test]
 async fn the_wrong_kind_of_server_is_named() {
-    let (primary, node) = (
-        Redis::start("").await,
-        Redis::start(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await,
-    );
+    let primary = Redis::start("").await;
+    let node = Redis::start(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await;
     assert!(refusal(&primary.replica().await.url()).await.contains("connect to its primary"));
     assert!(refusal(&node.url()).await.contains("write redis+cluster://"));
     assert!(
@@ -179,7 +179,8 @@ async fn an_outage_runs_nothing_and_ends_by_itself() {
 
 #[tokio::test]
 async fn a_connection_to_a_demoted_primary_is_rebuilt() {
-    let (old, new) = (Redis::start("").await, Redis::start("").await);
+    let old = Redis::start("").await;
+    let new = Redis::start("").await;
     let relay = Relay::to(old.port);
     let (_, app) = serve(&format!("redis://127.0.0.1:{}", relay.port)).await;
     relay.point_to(new.port);
@@ -217,7 +218,8 @@ async fn a_body_starts_only_once_a_replica_has_its_claim() {
 async fn a_batch_takes_two_round_trips() {
     let redis = Redis::start("").await;
     let relay = Relay::to(redis.port);
-    let (idem, sends) = (Idempotency::new(through(&relay).await), batches(&relay));
+    let idem = Idempotency::new(through(&relay).await);
+    let sends = batches(&relay);
     let all = async |new: Vec<u8>| new.into_iter().map(Ok::<_, idem_runtime::Error>).collect();
     assert!(idem.operation("batch").batch(0..100, |n| *n, all).await.iter().all(Result::is_ok));
     assert_eq!(sends.load(SeqCst), 2);
@@ -277,7 +279,8 @@ async fn batches_that_share_a_wait_share_its_failure() {
     let primary = Redis::start("").await;
     let replica = primary.replica().await;
     let relay = Relay::to(primary.port);
-    let (store, sent) = (through(&relay).await, batches(&relay));
+    let store = through(&relay).await;
+    let sent = batches(&relay);
     replica.process.freeze();
 
     let mut claims = Vec::new();

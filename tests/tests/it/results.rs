@@ -108,7 +108,8 @@ async fn retry_if_takes_an_error_that_cannot_be_stored() {
         anyhow::ensure!(is_passing, "declined");
         Err(std::io::Error::other("timed out").into())
     }
-    let (idem, world) = (Idempotency::memory(), World::default());
+    let idem = Idempotency::memory();
+    let world = World::default();
     for _ in 0..2 {
         assert_eq!(pay(&idem, &world, true).await.unwrap_err().to_string(), "timed out");
     }

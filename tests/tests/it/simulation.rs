@@ -117,7 +117,8 @@ impl Process {
             return Err(StoreError::refused("refused"));
         }
         let deliver = || {
-            let (process, apply) = (self.clone(), apply.clone());
+            let process = self.clone();
+            let apply = apply.clone();
             tokio::spawn(async move {
                 sleep(process.with(World::delay)).await;
                 process.with(apply)

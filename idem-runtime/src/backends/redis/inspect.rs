@@ -45,8 +45,8 @@ impl RedisStore {
         let mut findings = Vec::new();
         for primary in self.0.primaries() {
             let info = Info(self.0.settings.dialer.ask(&primary, &redis::cmd("INFO")).await?);
-            let (is_logged, is_replicated) =
-                (info.has_append_only_file(), info.has_online_replica());
+            let is_logged = info.has_append_only_file();
+            let is_replicated = info.has_online_replica();
             let is_waited_for = is_replicated && self.0.settings.replicas != Some(0);
             let finding = |subject, is_safe, detail: &str| {
                 Finding::new(subject, is_safe, format!("{}: {detail}", primary.addr()))

@@ -161,7 +161,8 @@ impl Link {
     async fn send(&self, calls: &[KeyCall]) -> Result<(Vec<RedisResult<Reply>>, Known), Fault> {
         let is_sharded = self.target.is_sharded.load(Relaxed);
         let pipelines = batch::encode(calls, &self.target.settings, is_sharded);
-        let (sent, known) = (Instant::now(), self.known.lock().clone());
+        let sent = Instant::now();
+        let known = self.known.lock().clone();
         let (values, known) = if sent >= known.asked + INFO_EVERY {
             self.ask_with_info(pipelines).await?
         } else {

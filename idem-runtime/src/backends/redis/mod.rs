@@ -107,7 +107,8 @@ impl RedisStore {
 
     /// Sends `call` to the key's primary, following redirects and failovers.
     async fn call(&self, mut call: KeyCall) -> Result<Reply, StoreError> {
-        let (topology, id) = (&self.0, call.id);
+        let topology = &self.0;
+        let id = call.id;
         let mut node = topology.route(id);
         let mut tries = 1;
         loop {

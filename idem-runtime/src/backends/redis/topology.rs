@@ -305,9 +305,10 @@ fn read_slots(from: &ConnectionInfo, ranges: Vec<Vec<Value>>) -> Option<Survey> 
     let mut survey = Survey::default();
     for range in &ranges {
         let [first, last, primary, replicas @ ..] = &range[..] else { return None };
-        let (first, last) =
-            (u16::from_redis_value_ref(first).ok()?, u16::from_redis_value_ref(last).ok()?);
-        let (slots, info) = ((first..=last).filter_map(Slot::new), address(primary)?);
+        let first = u16::from_redis_value_ref(first).ok()?;
+        let last = u16::from_redis_value_ref(last).ok()?;
+        let slots = (first..=last).filter_map(Slot::new);
+        let info = address(primary)?;
         match survey.primaries.iter_mut().find(|known| known.info.addr() == info.addr()) {
             Some(known) => known.slots.extend(slots),
             None => {
@@ -335,7 +336,8 @@ async fn ask<V: FromRedisValue, T>(
         )
     };
     let mut replies = stream::iter(0..servers.len()).map(ask_one).buffer_unordered(enough + 2);
-    let (mut answers, mut error) = (Vec::new(), failure("no server was given"));
+    let mut answers = Vec::new();
+    let mut error = failure("no server was given");
     while answers.len() < enough
         && let Some((index, reply)) = replies.next().await
     {

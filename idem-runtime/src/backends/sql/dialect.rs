@@ -129,7 +129,8 @@ impl Statements {
 
     /// Takes value, lifetime, id and the value to replace, for each row.
     pub(super) fn update(&self, rows: usize) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         let set = |value, keep| format!("SET value = {value}, expires_at = {now} + {keep}");
         let holds = |over| format!("(r.value = {over} OR r.expires_at <= {now})");
         if rows == 1 {
@@ -139,7 +140,8 @@ impl Statements {
                 holds("?")
             );
         }
-        let (set, holds) = (set("w.column1", "w.column2"), holds("w.column4"));
+        let set = set("w.column1", "w.column2");
+        let holds = holds("w.column4");
         match self.dialect {
             Dialect::MySql => format!(
                 "UPDATE {} {set} WHERE {holds}",
@@ -157,13 +159,15 @@ impl Statements {
     /// `update` of one row that must hold the value named. A transaction that has ended may have left
     /// an expired row in its claim's place.
     pub(super) fn update_claimed(&self) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         format!("UPDATE {table} SET value = ?, expires_at = {now} + ? WHERE id = ? AND value = ?")
     }
 
     /// Takes ids. Gives the id, value and time left of each row, expired or not.
     pub(super) fn select(&self, rows: usize) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         format!(
             "SELECT id, value, expires_at - {now} FROM {table} WHERE id IN ({})",
             list("?", rows, ", ")
@@ -172,7 +176,8 @@ impl Statements {
 
     /// Takes an id to start after. Gives a page of ids.
     pub(super) fn page(&self, only_expired: bool) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         let rest = if only_expired {
             format!("AND expires_at <= {now} ORDER BY expires_at")
         } else {
@@ -183,7 +188,8 @@ impl Statements {
 
     /// Takes ids, and deletes those rows that have expired.
     pub(super) fn purge(&self, rows: usize) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         match self.dialect {
             Dialect::MySql => {
                 format!("DELETE r FROM {} WHERE r.expires_at <= {now}", self.joined(rows, &["id"]))
@@ -241,7 +247,8 @@ impl Statements {
     /// On Postgres it does nothing while another transaction has the id, rather than wait. The
     /// advisory lock is only a hint: the unique index still decides.
     pub(super) fn claim(&self, replaces: bool) -> String {
-        let (table, now) = (&self.table, self.dialect.now());
+        let table = &self.table;
+        let now = self.dialect.now();
         let unlocked = format!(
             "pg_try_advisory_xact_lock(hashtextextended('{}' || encode($3, 'hex'), 0))",
             self.name

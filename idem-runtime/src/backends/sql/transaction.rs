@@ -118,7 +118,8 @@ impl Open {
     /// Commits or rolls back, and gives the connection back if it is as the transaction found it.
     pub(super) async fn end(&mut self, commits: bool) -> SqlResult<()> {
         self.is_open.store(false, SeqCst);
-        let (table, has_changed_role) = (Arc::clone(&self.table), self.has_changed_role);
+        let table = Arc::clone(&self.table);
+        let has_changed_role = self.has_changed_role;
         let mut session = self.session()?;
         // The body's prepared statements would stay in the pooler's session, in the next client's way.
         if session.route == Route::PooledInTransaction {

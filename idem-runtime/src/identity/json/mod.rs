@@ -102,7 +102,8 @@ impl Scanner<'_> {
     }
 
     fn object(&mut self, at: usize, depth: usize) -> Result<usize, Stop> {
-        let (start, first) = (self.position(at) + 1, self.members.len());
+        let start = self.position(at) + 1;
+        let first = self.members.len();
         let mut has_dropped_member = false;
         let end = self.list(at, b'}', |scanner, at| {
             let (at, Some(b'"')) = scanner.skip(at) else { return Err(Stop::Malformed) };
@@ -163,7 +164,8 @@ impl Scanner<'_> {
 
     #[cold]
     fn escaped_string(&mut self, at: usize) -> Result<usize, Stop> {
-        let (mut next, mut respell) = (at + 1, false);
+        let mut next = at + 1;
+        let mut respell = false;
         let end = loop {
             match quote_or_escape(self.input, next).ok_or(Stop::Malformed)? {
                 (quote, b'"') => break quote + 1,

@@ -242,7 +242,8 @@ async fn a_callback_that_fails_runs_on_its_redelivery(database: &Database) {
 async fn slow_bodies_starve_no_replay_and_no_lease(database: &Database) {
     // SQLite runs one transaction at a time, and every other write must wait for it.
     let bodies = if database.port == 0 { 1 } else { 10 };
-    let (store, router) = (store(database, 10).await, pay(counted!(lease = "600ms", ttl = "100d")));
+    let store = store(database, 10).await;
+    let router = pay(counted!(lease = "600ms", ttl = "100d"));
     let app =
         App::serve(&Idempotency::new(store.clone()), router.route("/book/{ending}", post(booking)))
             .await;
