@@ -100,6 +100,24 @@ pub async fn footprint(report: &mut Report) {
     }
 }
 
+pub async fn allocations(report: &mut Report) {
+    let server = Redis::start("").await;
+    let program = std::env::current_exe().unwrap().with_file_name("allocations");
+    for (store, url) in [("moka", "memory://"), ("Redis", &server.url())] {
+        for who in Who::rounds(&Who::ALL, 1) {
+            let printed = output(Command::new(&program).args([&format!("{who:?}"), url]));
+            for (pass, count) in ["first request", "replay"].into_iter().zip(printed.lines()) {
+                report.add(
+                    format!("{store}, {pass}: allocations"),
+                    Unit::Count,
+                    who,
+                    count.parse().unwrap(),
+                );
+            }
+        }
+    }
+}
+
 pub async fn loopback(report: &mut Report) {
     for (store, contenders) in [("moka", &Who::ALL[..]), ("Redis", &[Who::Idem, Who::Peer])] {
         for who in Who::rounds(contenders, 5) {

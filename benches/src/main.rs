@@ -41,6 +41,7 @@ async fn main() {
         "redis" => children::redis,
         "http" => children::loopback,
         "footprint" => children::footprint,
+        "allocations" => children::allocations,
         "shapes" => throughput::shapes,
         "bodies" => throughput::bodies,
         "topologies" => throughput::topologies,

@@ -9,6 +9,7 @@ pub enum Unit {
     PerSecond,
     Micros,
     Bytes,
+    Count,
     Seconds,
 }
 
@@ -83,6 +84,7 @@ impl Report {
                 (Some(time @ 1000.0..), Unit::Micros) => format!("{:.1} ms", time / 1000.0),
                 (Some(time), Unit::Micros) => format!("{time:.1} µs"),
                 (Some(size), Unit::Bytes) => format!("{size:.0} B"),
+                (Some(count), Unit::Count) => format!("{count:.0}"),
                 (Some(time), Unit::Seconds) => format!("{time:.1} s"),
             });
             let times = row.times();
