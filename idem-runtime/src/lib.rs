@@ -14,8 +14,12 @@
 //! ```
 //!
 //! Records live in this process until you [connect](Idempotency::connect) another [`store`].
+//!
+//! The manual is in [`guide`]. It begins with [one payment endpoint, from nothing to
+//! production](guide::getting_started), which also lists the [Cargo features](guide::getting_started#cargo-features).
 
 #![warn(missing_docs, missing_debug_implementations)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(not(feature = "axum"), allow(dead_code))]
 
 pub mod admin;
@@ -28,14 +32,52 @@ mod engine;
 mod framework;
 mod function;
 mod guards;
+// Its examples need more crates than this one has, so they are doctests of `idem-tests`.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 #[cfg(feature = "http")]
 pub mod http;
 mod identity;
 mod payload;
 pub mod store;
 
+/// Runs an axum handler's body at most once per key, and replays its response to retries.
+///
+/// ```
+/// use axum::{Extension, Json};
+/// use idem_runtime::idempotent;
+///
+/// #[derive(Clone)]
+/// struct User {
+///     id: u64,
+/// }
+///
+/// #[idempotent(key = header("X-Idempotency-Key"), ttl = "30m", scope = user.id)]
+/// async fn pay(Extension(user): Extension<User>, Json(cents): Json<u64>) -> String {
+///     format!("charged user {} {cents}", user.id)
+/// }
+/// ```
+///
+/// The extractors run on every request. Checks inside the body are skipped on a replay.
+///
+/// The guide has [every option](guide::options), and [what a retry gets](guide::responses).
 #[cfg(feature = "axum")]
 pub use idem_macros::idempotent;
+/// Runs an async function's body at most once per key, and returns its result to later calls.
+///
+/// ```
+/// use idem_runtime::{Error, idempotent_fn};
+///
+/// #[idempotent_fn(key = order, on_error = retry, name = "ship")]
+/// async fn ship(order: u64, address: &str) -> Result<String, Error> {
+///     Ok(format!("parcel {order} to {address}"))
+/// }
+/// ```
+///
+/// The function returns `Result<T, E>`, with `E: From<idem_runtime::Error>` and a `T` that serde can
+/// write and read. A call that is dropped in its body counts as a crash.
+///
+/// The guide has [its options](guide::functions).
 pub use idem_macros::idempotent_fn;
 
 #[cfg(feature = "axum")]

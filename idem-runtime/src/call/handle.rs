@@ -53,15 +53,7 @@ impl Idempotency {
 
     /// Opens the store at `url`, and checks that it can keep the promise.
     ///
-    /// | URL | settings |
-    /// |---|---|
-    /// | `memory://` | `budget` |
-    /// | `redis://[user:password@]host[:port][/db]` | `prefix`, `replicas`, `eviction`, `persistence` |
-    /// | `redis+cluster://[user:password@]host:port,host:port` | the same |
-    /// | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` | the same, `sentinel_username`, `sentinel_password` |
-    /// | `postgres://…`, `mysql://…`, `sqlite://path` | `prefix`, `connections`, `connect_timeout`, `pgbouncer`, and those of sqlx |
-    ///
-    /// Settings are query parameters. Write `rediss` in place of `redis` for TLS.
+    /// The guide lists [the URLs and their settings](crate::guide::stores#urls).
     ///
     /// # Errors
     ///
