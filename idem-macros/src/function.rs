@@ -98,6 +98,7 @@ fn call(
     let block = options.block(function, arguments);
     let needs_grant = options.recovery().is_some()
         || function.arguments().any(|argument| options.supplies(argument));
+    let in_closure = |future| quote!(#private::in_closure(move || #future));
     // Without a future around it, the body adds less to the depth of a chain of calls.
     let (body, output) = if needs_grant {
         let run = quote!(#private::Some(#block.await));
@@ -107,8 +108,9 @@ fn call(
             quote!(#result),
         )
     } else {
-        (block, quote!(#private::Some(#result)))
+        (in_closure(block), quote!(#private::Some(#result)))
     };
+    let body = in_closure(body);
     quote! {
         let #returned = #returns;
         let #outcome = match #private::Function::new(&#evaluated, #site) {

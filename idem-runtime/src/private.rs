@@ -53,6 +53,12 @@ pub fn transaction<C: Connection<Via>, Via>() -> Option<std::any::TypeId> {
     Some(std::any::TypeId::of::<C>())
 }
 
+/// Calls `make`. The operation of a function that is declared inside another's body names each closure
+/// around it, so the attribute must always put the same number there.
+pub fn in_closure<T>(make: impl FnOnce() -> T) -> T {
+    make()
+}
+
 /// What a function's body gives when it has no result.
 pub fn unknown<R>() -> Option<R> {
     None

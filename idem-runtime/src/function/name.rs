@@ -38,7 +38,9 @@ pub fn scope_of_named(Site { closure, .. }: Site) -> Result<Scope, Error> {
 
 /// The operation of a function that has no `name`.
 pub(super) fn of_function(site: Site) -> Result<Cow<'static, str>, Error> {
-    if site.closure.strip_prefix(site.path).is_some_and(|rest| rest.starts_with("::{")) {
+    let closures = site.closure.strip_prefix(site.path).and_then(|rest| rest.strip_prefix("::"));
+    if closures.is_some_and(|closures| closures.split("::").all(|closure| closure.starts_with('{')))
+    {
         return Ok(site.path.into());
     }
     let name = enclosing_function(site.closure);
@@ -191,6 +193,10 @@ mod tests {
     #[test]
     fn a_name_is_the_same_under_another_compiler_or_is_refused() {
         assert_eq!(name("shop::pay::{closure#0}::{closure#1}").unwrap(), "shop::pay");
+        assert_eq!(
+            name("shop::pay::{{closure}}::A::pay::{{closure}}").unwrap(),
+            "shop::pay::{{closure}}::A::pay"
+        );
         let known = name("shop::Repo<alloc::string::String>::pay::{{closure}}");
         assert_eq!(known.unwrap(), "shop::Repo<alloc::string::String>::pay");
         assert_eq!(name("shop::Repo<alloc::string::owned::String>::pay::{{closure}}"), None);

@@ -6,7 +6,7 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::routing::post;
 use axum::{Extension, Router};
-use idem_runtime::{Error, Idempotency, Recovery, idempotent, idempotent_fn};
+use idem_runtime::{Attempt, Error, Idempotency, Outcome, Recovery, idempotent, idempotent_fn};
 use idem_tests::app::App;
 use serde::Serialize;
 
@@ -157,4 +157,40 @@ async fn twenty_four_nested_functions_can_be_spawned() {
     // It is enough that this compiles. Run here, it would have no store.
     let _spawn = || tokio::spawn(async { f1("k").await });
     assert_eq!(Idempotency::memory().scope(f1("k")).await.unwrap().0, 24);
+}
+
+/// The release stored its records under these names.
+#[tokio::test]
+async fn functions_inside_others_keep_their_own_operations() {
+    #[idempotent_fn(key = id, on_error = retry)]
+    async fn run(id: u8) -> Result<[u8; 2], Error> {
+        struct Other;
+        impl Other {
+            #[idempotent_fn(key = id, on_error = retry)]
+            async fn run(id: u8) -> Result<u8, Error> {
+                Ok(id + 10)
+            }
+        }
+        #[idempotent_fn(key = id, on_error = retry)]
+        async fn inner(id: u8, attempt: Attempt) -> Result<u8, Error> {
+            #[idempotent_fn(key = id, on_error = retry)]
+            async fn innermost(id: u8) -> Result<u8, Error> {
+                Ok(id + 20)
+            }
+            innermost(id * attempt.number() as u8).await
+        }
+        Ok([Other::run(id).await?, inner(id).await?])
+    }
+    let idem = Idempotency::memory();
+    assert_eq!(idem.scope(run(1)).await.unwrap(), [11, 21]);
+
+    let body = "::{{closure}}".repeat(4);
+    let outer = format!(
+        "{}::functions_inside_others_keep_their_own_operations::{{{{closure}}}}::run",
+        module_path!()
+    );
+    for (name, result) in [("Other::run".to_owned(), 11), (format!("inner{body}::innermost"), 21)] {
+        let operation = idem.operation(format!("{outer}{body}::{name}")).fingerprint(&1);
+        assert_eq!(operation.once(&1, async { 0 }).await.unwrap(), Outcome::Replayed(result));
+    }
 }
