@@ -8,20 +8,37 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 use syn::visit::{self, Visit};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Expr, Ident, PatIdent, PatType, ReceiverKind};
+use syn::{Attribute, Expr, Ident, PatIdent, PatType, ReceiverKind, parse_quote};
 
 use crate::expand::local;
-use crate::item::{Function, bindings, cfg, condition, mentions};
+use crate::item::{Function, bindings, cfg, condition, is_named, mentions};
 use crate::options::{OnError, Options};
 
 #[derive(Default)]
 pub(crate) struct Arguments {
     /// Binds the names that the options use. It comes before them.
     pub(crate) for_options: TokenStream,
-    /// Each variable that travels, in order: its `#[cfg]`, its name, and how the body binds it.
-    variables: Vec<(TokenStream, Ident, TokenStream)>,
+    /// In the order of their arguments.
+    variables: Vec<Variable>,
     /// Makes the body take a `self` that it does not use.
     receiver: TokenStream,
+}
+
+/// A whole argument or a part of one, on its way to the body.
+struct Variable {
+    /// Its `#[cfg]`, if it has one.
+    exists: TokenStream,
+    allowed: Vec<Attribute>,
+    name: Ident,
+    /// The statements that bind it in the body.
+    bind: TokenStream,
+}
+
+/// The lints that an argument allows or expects, for the further bindings of its names.
+pub(crate) fn allowed(attrs: &[Attribute]) -> Vec<Attribute> {
+    let allowing = attrs.iter().filter(|attr| is_named(attr, "allow") || is_named(attr, "expect"));
+    let lints = allowing.filter_map(|attr| Some(&attr.meta.require_list().ok()?.tokens));
+    lints.map(|lints| parse_quote!(#[allow(#lints)])).collect()
 }
 
 impl Arguments {
@@ -51,20 +68,27 @@ impl Arguments {
         let exists = cfg(&condition(attrs), None);
         let names = bindings(argument);
         let whole = local("whole");
+        let allowed = allowed(attrs);
         if !options.expressions().any(|expr| mentions(expr.to_token_stream(), &names)) {
             let uses = names.iter().filter(|name| is_used && !name.to_string().starts_with('_'));
             let bind = quote!(#exists let mut #whole = #value; #(#attrs)* let #pat = #whole; #exists { #(let _ = &#uses;)* });
-            return self.variables.push((exists, value.clone(), bind));
+            return self.variables.push(Variable { exists, allowed, name: value.clone(), bind });
         }
 
         let mut pat = pat.clone();
         let mut travelling = Travelling { options, bindings: Vec::new() };
         travelling.visit_pat_mut(&mut pat);
-        self.for_options
-            .extend(quote!(#exists let mut #whole = #value; #(#attrs)* let #pat = #whole;));
+        self.for_options.extend(
+            quote!(#exists let mut #whole = #value; #exists #(#allowed)* let #pat = #whole;),
+        );
         for PatIdent { mutability, ident, .. } in travelling.bindings {
-            let bind = quote!(#exists let #mutability #ident = #ident; #exists let _ = &#ident;);
-            self.variables.push((exists.clone(), ident, bind));
+            let bind = quote!(#exists #(#allowed)* let #mutability #ident = #ident; #exists let _ = &#ident;);
+            self.variables.push(Variable {
+                exists: exists.clone(),
+                allowed: allowed.clone(),
+                name: ident,
+                bind,
+            });
         }
     }
 
@@ -75,7 +99,7 @@ impl Arguments {
             .variables
             .iter()
             .rev()
-            .map(|(exists, name, _)| quote!(#exists let #pair = (#pair, #name);));
+            .map(|Variable { exists, name, .. }| quote!(#exists let #pair = (#pair, #name);));
         quote!(let #pair = (); #(#steps)*)
     }
 
@@ -93,9 +117,9 @@ impl Arguments {
 
     fn unpack_with(&self, then: impl Fn(&TokenStream) -> Option<&TokenStream>) -> TokenStream {
         let pair = local("arguments");
-        let steps = self.variables.iter().map(|(exists, name, bind)| {
+        let steps = self.variables.iter().map(|Variable { exists, allowed, name, bind }| {
             let then = then(bind);
-            quote!(#exists let (#pair, #name) = #pair; #then)
+            quote!(#exists #(#allowed)* let (#pair, #name) = #pair; #then)
         });
         quote!(let #pair = #pair; #(#steps)*)
     }

@@ -4,7 +4,7 @@ use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::{FnArg, Pat, PatIdent, Signature, parse_quote};
 
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, allowed};
 use crate::expand::{Defaults, borrow_as, inferred, inside, local};
 use crate::item::{Function, cfg, condition};
 use crate::options::{OnError, Options};
@@ -74,7 +74,9 @@ fn signature(
             };
             arguments.add(options, argument, &value, options.fingerprint.is_none());
             *argument.pat = parse_quote!(#value);
+            let allowed = allowed(&argument.attrs);
             argument.attrs.retain(|attr| attr.path().is_ident("cfg"));
+            argument.attrs.extend(allowed);
 
             let exists = cfg(&condition(&argument.attrs), None);
             let borrowed = borrow_as(&value, &argument.ty);

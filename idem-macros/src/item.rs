@@ -2,6 +2,7 @@
 
 use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
+use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::visit::Visit;
 use syn::{
@@ -185,7 +186,11 @@ pub(crate) fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
         TokenTree::Ident(ident) => names.contains(ident) && !is_member(at),
         TokenTree::Group(group) => mentions(group.stream(), names),
         TokenTree::Literal(text) => {
-            names.iter().any(|name| text.to_string().contains(&format!("{{{name}")))
+            let text = text.to_string();
+            let is_used = |name: Ident| {
+                text.contains(&format!("{{{name}")) || text.contains(&format!("{name}$"))
+            };
+            names.iter().map(IdentExt::unraw).any(is_used)
         }
         TokenTree::Punct(_) => false,
     })

@@ -27,22 +27,23 @@ pub(crate) async fn execute<T, Body: Future<Output = Ending<T, Recorded>>>(
 #[macro_export]
 macro_rules! __execute_here {
     ($call:expr, $grant:pat => $body:expr, $ending:expr, $replay:expr) => {{
-        let call = $call;
-        let mut execution = $crate::__private::Execution::new(&call);
-        let outcome = match execution.admit().await {
-            $crate::__private::Admission::Refuse(error) => $crate::__private::Err(error),
-            $crate::__private::Admission::Replay(id, payload) => {
-                ($replay)(id, payload).map($crate::Outcome::Replayed)
+        // A plain name could be a unit struct or a constant in the function's module.
+        let __idem_call = $call;
+        let mut __idem_execution = $crate::__private::Execution::new(&__idem_call);
+        let __idem_outcome = match __idem_execution.admit().await {
+            $crate::__private::Admission::Refuse(__idem_error) => $crate::__private::Err(__idem_error),
+            $crate::__private::Admission::Replay(__idem_id, __idem_payload) => {
+                ($replay)(__idem_id, __idem_payload).map($crate::Outcome::Replayed)
             }
             $crate::__private::Admission::Run($grant) => {
                 // The body is dropped here, so one that passed its time limit lets go of its transaction.
-                let output = execution.supervise($crate::__private::pin!($body)).await;
-                let ending = output.map_or($crate::call::Ending::Interrupted, $ending);
-                execution.conclude(ending).await.map($crate::Outcome::Ran)
+                let __idem_output = __idem_execution.supervise($crate::__private::pin!($body)).await;
+                let __idem_ending = __idem_output.map_or($crate::call::Ending::Interrupted, $ending);
+                __idem_execution.conclude(__idem_ending).await.map($crate::Outcome::Ran)
             }
         };
-        execution.report(outcome.as_ref().err());
-        outcome
+        __idem_execution.report(__idem_outcome.as_ref().err());
+        __idem_outcome
     }};
 }
 pub use __execute_here as execute_here;

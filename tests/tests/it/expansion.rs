@@ -194,3 +194,26 @@ async fn functions_inside_others_keep_their_own_operations() {
         assert_eq!(operation.once(&1, async { 0 }).await.unwrap(), Outcome::Replayed(result));
     }
 }
+
+/// It is enough that these compile.
+#[expect(dead_code, non_camel_case_types)]
+#[deny(unused_mut, non_snake_case)]
+mod unusual {
+    use axum::extract::Path;
+    use idem_runtime::{Error, idempotent, idempotent_fn};
+
+    /// As a schema's `use orders::dsl::*` brings in.
+    struct id;
+    struct payload;
+
+    #[idempotent_fn(key = order, on_error = retry)]
+    async fn linted(
+        #[allow(unused_mut)] mut order: u8,
+        #[expect(non_snake_case)] unitPrice: u8,
+    ) -> Result<u8, Error> {
+        Ok(order * unitPrice)
+    }
+
+    #[idempotent(key = format!("{number:0width$} {type}"))]
+    async fn formatted(Path(number): Path<u8>, Path(width): Path<usize>, r#type: String) {}
+}
