@@ -33,7 +33,9 @@ pub async fn handle<R, Body: Future<Output = Ran<R>>>(
     let exchange = &exchange;
     let run = move |grant: Grant| async move {
         let has_key = grant.has_key;
-        exchange.start();
+        if let Err(error) = exchange.start() {
+            return Ending::Refused(error);
+        }
         accept.filter(|_| has_key).inspect(Accept::allow);
         let ending = match body(grant).await.returned {
             Some((response, is_err)) => exchange.judge(response, is_err, &mut retry),

@@ -83,10 +83,9 @@ impl<'a> Exchange<'a> {
     }
 
     /// Called as the body starts. If the layer were told sooner, it would record a refusal such as `locked`.
-    pub(crate) fn start(&self) {
-        if let Some(handover) = self.head.handover.as_ref().filter(|_| self.declines_handover) {
-            handover.decline();
-        }
+    pub(crate) fn start(&self) -> Result<(), Error> {
+        let declined = self.head.handover.as_ref().filter(|_| self.declines_handover);
+        declined.map_or(Ok(()), |handover| handover.decline())
     }
 
     /// Decides whether `response` is a failure that frees the key. In a transaction, just an `Err` is.

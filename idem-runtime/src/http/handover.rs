@@ -6,13 +6,21 @@
 //! and no crash in it, meets the layer's record.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
 use http::Extensions;
 use tokio::sync::SetOnce;
 
 use crate::Error;
 use crate::framework::{self, Mount, Template};
+use crate::store::StoreError;
+
+/// Whatever runs now runs under the layer's key.
+const LAYER_PROTECTS: u8 = 0;
+/// The request is with an annotated handler whose body has not started, so an answer now uses no key.
+const REACHED: u8 = 1;
+/// The layer has freed its key for that reason, so nothing may run under it any more.
+const FREED: u8 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Handover(Arc<Shared>);
@@ -20,8 +28,7 @@ pub(crate) struct Handover(Arc<Shared>);
 struct Shared {
     /// The route that the layer is on, if it is inside a router.
     route: Option<Template>,
-    /// The request is with the handler's extractors, whose rejections use no key.
-    is_reached: AtomicBool,
+    state: AtomicU8,
     wanted: SetOnce<()>,
     withdrawn: SetOnce<Result<(), Error>>,
 }
@@ -31,7 +38,7 @@ impl Handover {
     pub(crate) fn offer(request: &mut Extensions) -> Self {
         let handover = Self(Arc::new(Shared {
             route: framework::template(request).cloned(),
-            is_reached: AtomicBool::new(false),
+            state: AtomicU8::new(LAYER_PROTECTS),
             wanted: SetOnce::new(),
             withdrawn: SetOnce::new(),
         }));
@@ -39,8 +46,9 @@ impl Handover {
         handover
     }
 
-    pub(crate) fn is_reached(&self) -> bool {
-        self.0.is_reached.load(SeqCst)
+    /// Returns whether the layer may free its key, because no body has started under it. None then will.
+    pub(crate) fn try_free(&self) -> bool {
+        self.0.state.compare_exchange(REACHED, FREED, SeqCst, SeqCst).is_ok()
     }
 
     pub(crate) async fn wanted(&self) {
@@ -59,7 +67,7 @@ impl Handover {
     /// optional handler does not know yet whether it has a key.
     pub(crate) fn reach(request: &Extensions, is_optional: bool) -> Option<&Self> {
         let handover = request.get::<Self>().filter(|offer| !offer.was_forwarded(request))?;
-        handover.0.is_reached.store(true, SeqCst);
+        _ = handover.0.state.compare_exchange(LAYER_PROTECTS, REACHED, SeqCst, SeqCst);
         if !is_optional {
             _ = handover.0.wanted.set(());
         }
@@ -72,9 +80,13 @@ impl Handover {
         self.0.withdrawn.wait().await.clone()
     }
 
-    /// The handler has no key, so the layer's stays in force.
-    pub(crate) fn decline(&self) {
-        self.0.is_reached.store(false, SeqCst);
+    /// The handler has no key, and runs its body under the layer's. That fails if middleware has
+    /// answered in its place meanwhile, as a timeout does.
+    pub(crate) fn decline(&self) -> Result<(), Error> {
+        match self.0.state.compare_exchange(REACHED, LAYER_PROTECTS, SeqCst, SeqCst) {
+            Err(FREED) => Err(StoreError::refused("the layer has already freed this key").into()),
+            _ => Ok(()),
+        }
     }
 
     /// Whether the layer's route passed the request to another router. That may be the work of a

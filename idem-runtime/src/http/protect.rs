@@ -157,7 +157,7 @@ impl ProtectLayer {
         handover: &Handover,
         response: Response,
     ) -> Unrecorded {
-        if handover.is_reached() {
+        if handover.try_free() {
             // The request was rejected before the handler's body started.
             Ending::NoEffect(response)
         } else if (self.unknown_if)(&response) {
@@ -184,7 +184,7 @@ impl ProtectLayer {
 
 /// The ending of an inner service that panicked or failed.
 fn interrupted(handover: &Handover) -> Unrecorded {
-    if !handover.is_reached() {
+    if !handover.try_free() {
         return Ending::Interrupted;
     }
     // It was in an annotated handler's extractors, and that handler's body has not started.

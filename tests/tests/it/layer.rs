@@ -252,3 +252,22 @@ async fn the_nearest_store_serves_a_handler_under_it() {
     app.post("/pay", "k").await.ran(200);
     assert_eq!(nearest.calls(), 2);
 }
+
+#[tokio::test]
+async fn a_body_that_waits_for_its_lock_past_a_timeout_does_not_run_under_a_freed_key() {
+    let timeout = axum::middleware::from_fn(async |request, next: axum::middleware::Next| {
+        let limit = std::time::Duration::from_millis(10);
+        let response = tokio::time::timeout(limit, next.run(request)).await;
+        response.map_err(|_| axum::http::StatusCode::GATEWAY_TIMEOUT)
+    });
+    let idem = Idempotency::memory();
+    let locked = counted!(optional, key = header("x-key"), lock = "stock", wait = "1h");
+    let app =
+        App::serve(&idem, pay(locked).layer(timeout).layer(idem.protect(Callers::global()))).await;
+    idem.lock("stock").run(async |_| app.post("/pay", "k").await.ran(504)).await.unwrap();
+    // The waiter is ahead in the lock's queue.
+    idem.lock("stock").run(async |_| ()).await.unwrap();
+    app.post("/pay", "k").await;
+    settle(&idem).await;
+    assert_eq!(app.runs(), 1);
+}
