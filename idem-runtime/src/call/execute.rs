@@ -101,7 +101,7 @@ pub enum Ending<T, Result = Bytes> {
     Failed(T),
     /// It says that nothing happened, so the key is free for any request.
     NoEffect(T),
-    /// It did not start. The key is left as it was found, and the call fails unless the store has that.
+    /// It did not start. The key is left as it was found, and the call fails unless the store confirms that.
     NotStarted(T),
     /// It did not start. The key is left as it was found, and the call gets this refusal.
     Refused(Error),

@@ -250,7 +250,7 @@ impl<'a> Execution<'a> {
         let (pending, answer) = match ending {
             Ending::Done(answer, Recorded::Now(payload)) => (self.result(&payload), Ok(answer)),
             Ending::Done(answer, Recorded::Later { fallback, finish }) => {
-                self.keep_only_key(fallback).boxed().await?.map(finish);
+                self.defer_result(fallback).boxed().await?.map(finish);
                 return Ok(answer);
             }
             Ending::Failed(answer) => {
@@ -325,7 +325,7 @@ impl<'a> Execution<'a> {
     }
 
     /// Commits the transaction or frees the lock, and gives up the claim for a result still to come.
-    async fn keep_only_key(&mut self, fallback: Payload) -> Result<Option<PendingResult>, Error> {
+    async fn defer_result(&mut self, fallback: Payload) -> Result<Option<PendingResult>, Error> {
         let fallback = self.result(&fallback);
         let mut claim = match mem::replace(&mut self.claim, HeldKey::None) {
             HeldKey::None => None,

@@ -9,7 +9,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::engine::SharedTransaction;
 use crate::{Attempt, Id};
 
-/// The leave to run a body, with what its options asked for. Drop it by the time that the body ends.
+/// Permission to run a body, with what its options asked for. Drop it by the time that the body ends.
 pub struct Grant {
     /// The id of the claimed record.
     pub(crate) id: Option<Id>,

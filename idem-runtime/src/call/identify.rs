@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
             derives_keys: options.takes_attempt && has_key,
             operation: self.operation,
             policy,
-            attempts_before: identity,
+            adjust_attempts: identity,
         }))
     }
 

@@ -64,8 +64,8 @@ pub(crate) struct Claimant<'a> {
     pub(crate) derives_keys: bool,
     pub(crate) operation: &'a str,
     pub(crate) policy: Policy,
-    /// Takes the number of attempts on record, and gives the number that this one follows.
-    pub(crate) attempts_before: fn(u64) -> u64,
+    /// Applied to the number of attempts on record. A key leaves it as it is, and a lock raises it to the clock.
+    pub(crate) adjust_attempts: fn(u64) -> u64,
 }
 
 /// Makes a call's digests by the rules of format 1. Few calls need them, so they are made on demand.

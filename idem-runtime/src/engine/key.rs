@@ -62,7 +62,7 @@ impl Engine {
         mut writer: impl ClaimWriter,
     ) -> Result<Begun<Claim>, Error> {
         let id = claimant.id;
-        // Only a result is used here. A claim may be about to be replaced, which only its leader knows.
+        // Only a finished result is trusted here. A claim may be stale, since its leader may hold a newer write.
         if let Some(record) = self.store.peek(id).or_else(|| self.cache.get(id))
             && let Some(Record::Result { .. }) = Record::decode(&record)
             && let Verdict::Replay(payload) = claimant.judge(&Observed::of(record))?
@@ -118,7 +118,7 @@ pub(super) struct Vacancy {
     pub(super) attempts: u64,
     /// The record is a lapsed claim.
     crashed: bool,
-    /// What a token had left. Freeing it again gives it no more.
+    /// A token's remaining lifetime, which freeing it again must not extend.
     lifetime: Option<Duration>,
     /// Set once an attempt may have derived a key. The key then stays bound to its request.
     pub(super) seed: Option<Seed>,
@@ -164,7 +164,7 @@ impl Claimant<'_> {
 pub(crate) struct Claim {
     pub(super) engine: Arc<Engine>,
     pub(super) leader: Leader,
-    /// Its place under `Limits::running`. Without one it writes nothing.
+    /// Its place under `Limits::running`. `None` if that is reached, and the key is then only read.
     running: Option<Share>,
     front: Front,
     pub(crate) caller: Caller,
@@ -236,7 +236,7 @@ impl Claim {
                     self.prepare(vacancy, claimant)?;
                     writer.write(self).await?
                 }
-                None => Some(self.read_past_limit(vacancy).await?),
+                None => Some(self.read_when_too_many_run(vacancy).await?),
             };
             // A write does not say how long the record in its way has left.
             let needs_time_left = match &seen {
@@ -261,7 +261,7 @@ impl Claim {
     /// Makes the record that would claim `vacancy`.
     fn prepare(&mut self, vacancy: Vacancy, claimant: &Claimant<'_>) -> Result<(), Error> {
         self.vacancy =
-            Vacancy { attempts: (claimant.attempts_before)(vacancy.attempts), ..vacancy };
+            Vacancy { attempts: (claimant.adjust_attempts)(vacancy.attempts), ..vacancy };
         self.seed = match self.vacancy.seed {
             None if claimant.derives_keys => Some(claimant.format_1.request(claimant)?),
             seed => seed,
@@ -281,7 +281,7 @@ impl Claim {
     }
 
     /// Past `Limits::running` no key is claimed, but one that has a record still gets its answer.
-    async fn read_past_limit(&self, vacancy: Vacancy) -> Result<Observed, StoreError> {
+    async fn read_when_too_many_run(&self, vacancy: Vacancy) -> Result<Observed, StoreError> {
         match self.engine.read(self.id()).await? {
             Some(entry) if vacancy.over.is_none() => Ok(Observed::of(entry.value)),
             _ => Err(StoreError::refused("too many bodies are running; see `Limits::running`")),
@@ -412,7 +412,7 @@ impl Claim {
         let (value, keep) = match (&self.pending, over) {
             (PendingWrite::Nothing, _) => return None,
             (PendingWrite::Result(record), _) => (record.clone(), ttl),
-            // A claim that is kept for no more than its `ttl` has lapsed.
+            // Rewriting the claim without the lease's extra time marks it as lapsed.
             (PendingWrite::Crash, _) => (self.record.clone(), ttl),
             (PendingWrite::Release, _) => self.freed(self.attempt(), *seed),
             (PendingWrite::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
@@ -446,7 +446,7 @@ impl Settlement {
             Ok(is_written) => return Ok(is_written),
             Err(error) => error,
         };
-        // If the store refuses this too, the result was not the cause, and is kept for the next try.
+        // Try without the payload. If that fails too, the payload was not the cause, so keep it for the next try.
         let write = without_result(self.write.clone(), error)?;
         let shorter = Self { write, earlier: self.earlier.clone() };
         let is_written = Box::pin(shorter.send_as_it_is(engine)).await?;

@@ -76,7 +76,7 @@ impl Engine {
             derives_keys: false,
             operation: "lock",
             policy,
-            attempts_before: last_fence,
+            adjust_attempts: last_fence,
         };
         match self.begin(&claimant).await {
             Ok(Begun::Run(mut claim)) => {
