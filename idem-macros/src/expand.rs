@@ -73,6 +73,8 @@ impl Options {
 
         let is_token = self.token.is_some();
         let optional = self.optional;
+        let note = some(self.note.as_ref().map(value));
+        let replays = self.replays;
         let takes_attempt = function.arguments().any(|argument| is_attempt(&argument.ty));
         let duration = |millis: u64| quote!(#private::Duration::from_millis(#millis));
         let [ttl, mut wait, lease] =
@@ -94,7 +96,9 @@ impl Options {
                 scope: #scope,
                 fingerprint: #private::Fingerprint::#fingerprint,
                 lock: #lock,
+                note: #note,
                 optional: #optional,
+                replays: #replays,
                 takes_attempt: #takes_attempt,
                 name: #name,
                 store: #private::#store,

@@ -8,7 +8,7 @@ use syn::{
 };
 
 /// Each option, and an example of its value.
-const OPTIONS: [(&str, &str); 15] = [
+const OPTIONS: [(&str, &str); 17] = [
     ("key", "header(\"Idempotency-Key\")"),
     ("ttl", "\"30m\""),
     ("scope", "user.id"),
@@ -21,6 +21,8 @@ const OPTIONS: [(&str, &str); 15] = [
     ("transaction", "tx"),
     ("lock", "order.id"),
     ("accept_after", "\"2s\""),
+    ("replay", "never"),
+    ("note", "order.number"),
     ("name", "\"pay\""),
     ("store", "app.idempotency"),
     ("crate", "idem_runtime"),
@@ -44,6 +46,9 @@ pub(crate) struct Options {
     pub(crate) transaction: Option<Ident>,
     pub(crate) lock: Option<Expr>,
     pub(crate) accept_after: Option<u64>,
+    /// `false` under `replay = never`.
+    pub(crate) replays: bool,
+    pub(crate) note: Option<Expr>,
     pub(crate) name: Option<LitStr>,
     pub(crate) store: Option<Expr>,
     pub(crate) runtime: Path,
@@ -94,6 +99,8 @@ impl Parse for Options {
             transaction: None,
             lock: None,
             accept_after: None,
+            replays: true,
+            note: None,
             name: None,
             store: None,
             runtime: parse_quote!(::idem_runtime),
@@ -154,7 +161,9 @@ impl Options {
         } else {
             None
         };
-        [key, scope, fingerprint, self.lock.as_ref(), self.store.as_ref()].into_iter().flatten()
+        [key, scope, fingerprint, self.lock.as_ref(), self.note.as_ref(), self.store.as_ref()]
+            .into_iter()
+            .flatten()
     }
 
     pub(crate) fn recovery(&self) -> Option<&Expr> {
@@ -213,6 +222,8 @@ impl Options {
             }
             "lock" => self.lock = Some(input.parse()?),
             "accept_after" => self.accept_after = Some(millis(input)?.0),
+            "replay" => self.replays = replays(&input.parse()?)?,
+            "note" => self.note = Some(input.parse()?),
             "name" => self.name = Some(name(&input.parse()?)?),
             "store" => self.store = Some(input.parse()?),
             _ => {
@@ -285,6 +296,13 @@ fn on_crash(expr: &Expr) -> Result<OnCrash> {
         (Some(word), _) if word == "retry" => Ok(OnCrash::Retry),
         (_, Some(recovery)) => Ok(OnCrash::Recover(recovery.clone())),
         _ => Err(Error::new_spanned(expr, "write `refuse`, `retry` or `recover(expression)`")),
+    }
+}
+
+fn replays(expr: &Expr) -> Result<bool> {
+    match word(expr) {
+        Some(word) if word == "never" => Ok(false),
+        _ => Err(Error::new_spanned(expr, "write `never`, or leave `replay` out")),
     }
 }
 

@@ -88,7 +88,7 @@ pub use crate::call::Outcome;
 pub use crate::call::attempt::{Attempt, Recovery};
 pub use crate::call::handle::Idempotency;
 pub use crate::call::operation::Operation;
-pub use crate::engine::{Error, Limits};
+pub use crate::engine::{Error, InvalidSecrets, Limits, Secrets};
 #[cfg(feature = "sql")]
 pub use crate::guards::sql;
 pub use crate::guards::{Lock, Moved, StateMachine, Versioned};

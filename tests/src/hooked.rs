@@ -95,4 +95,8 @@ impl<S: Store> Store for Hooked<S> {
         self.calls.fetch_add(1, SeqCst);
         self.inner.read(id).await
     }
+
+    fn needs_encryption(&self) -> bool {
+        self.inner.needs_encryption()
+    }
 }

@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::backends::url::{StoreUrl, invalid};
 use crate::identity::Caller;
 use crate::store::fairness::{ByCaller, may_take};
-use crate::store::inspector::{Finding, Inspector, Page};
+use crate::store::inspector::{Finding, Inspector, Listed, Page};
 use crate::store::{Entry, Reply, Store, StoreError, Write};
 use crate::{Id, SetupError};
 
@@ -308,6 +308,10 @@ impl Store for MemoryStore {
         false
     }
 
+    fn needs_encryption(&self) -> bool {
+        false
+    }
+
     fn answers_at_once(&self) -> bool {
         true
     }
@@ -318,11 +322,17 @@ impl Store for MemoryStore {
 }
 
 impl Inspector for MemoryStore {
-    fn scan(&self, _: Option<Bytes>) -> Reply<'_, Page> {
+    fn scan(&self, _: Option<Bytes>, _: usize) -> Reply<'_, Page> {
         let mut ids = HashSet::<Id>::default();
         self.0.recent.iter().for_each(|Shard(shard)| ids.extend(shard.lock().keys()));
         ids.extend(self.0.cache.iter().map(|(id, _)| *id));
-        Box::pin(async { Ok(Page { ids: ids.into_iter().collect(), next: None }) })
+        Box::pin(async {
+            let mut records = Vec::with_capacity(ids.len());
+            for id in ids {
+                records.extend(self.read(id).await?.map(|entry| Listed::whole(id, entry)));
+            }
+            Ok(Page::new(records, None))
+        })
     }
 
     fn check(&self) -> Reply<'_, Vec<Finding>> {

@@ -12,7 +12,7 @@ pub(crate) mod redis;
 pub(crate) mod sql;
 mod url;
 
-use self::url::{StoreUrl, unknown_scheme};
+use self::url::{StoreUrl, Upkeep, unknown_scheme};
 use crate::SetupError;
 use crate::store::BoxedStore;
 
@@ -24,7 +24,22 @@ use crate::store::BoxedStore;
 /// The URL is malformed, or the server is unreachable or unsuitable, or a call has already used the
 /// built-in store.
 pub async fn connect(url: &str) -> Result<BoxedStore, SetupError> {
-    let url = StoreUrl::parse(url)?;
+    open(StoreUrl::parse(url)?).await
+}
+
+/// Like [`connect`], for looking into a store that a service keeps. It creates no file and no table, and
+/// purges nothing.
+///
+/// # Errors
+///
+/// As for `connect`, or the table is missing.
+pub async fn connect_existing(url: &str) -> Result<BoxedStore, SetupError> {
+    let mut url = StoreUrl::parse(url)?;
+    url.upkeep = Upkeep::LeftToOthers;
+    open(url).await
+}
+
+async fn open(url: StoreUrl<'_>) -> Result<BoxedStore, SetupError> {
     macro_rules! sql {
         ($feature:literal, $database:ident) => {{
             #[cfg(feature = $feature)]

@@ -21,6 +21,13 @@ pub(super) fn unknown_scheme() -> SetupError {
     )
 }
 
+/// Whether a SQL store creates its file and its table if they are missing, and purges expired rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Upkeep {
+    Done,
+    LeftToOthers,
+}
+
 /// A store's URL, which unlike other URLs may list several hosts.
 pub(crate) struct StoreUrl<'a> {
     pub(crate) scheme: String,
@@ -30,6 +37,7 @@ pub(crate) struct StoreUrl<'a> {
     /// The query's `name=value` pairs that no one has taken yet, still encoded.
     pub(crate) pairs: Vec<&'a str>,
     known: Vec<&'static str>,
+    pub(crate) upkeep: Upkeep,
 }
 
 impl<'a> StoreUrl<'a> {
@@ -40,7 +48,14 @@ impl<'a> StoreUrl<'a> {
         }
         let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
         let pairs = query.split('&').filter(|pair| !pair.is_empty()).collect();
-        Ok(Self { scheme: scheme.to_ascii_lowercase(), address, query, pairs, known: Vec::new() })
+        Ok(Self {
+            scheme: scheme.to_ascii_lowercase(),
+            address,
+            query,
+            pairs,
+            known: Vec::new(),
+            upkeep: Upkeep::Done,
+        })
     }
 
     /// Takes the setting `name`, whose value must be what `expected` describes.

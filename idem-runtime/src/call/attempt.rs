@@ -2,14 +2,14 @@
 
 use std::collections::HashSet;
 use std::future::{Ready, ready};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::engine::{Claim, Policy, Request, Seed};
+use crate::engine::{Claim, Details, Policy, Request, Seed, Subject};
 use crate::identity::Caller;
-use crate::identity::{Hasher, Value};
+use crate::identity::{RecordSecret, Value};
 use crate::{Id, Idempotency};
 
 /// This run of a body. Declare an argument of this type, and the attribute supplies it.
@@ -29,7 +29,13 @@ pub struct Attempt(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) idem: Idempotency,
     pub(crate) policy: Policy,
-    pub(crate) key: String,
+    pub(super) secret: RecordSecret,
+    // What the records of its steps say of it.
+    operation: String,
+    key: Value<'static>,
+    scope: Option<Value<'static>>,
+    request_id: String,
+    note: String,
     pub(crate) id: Id,
     pub(crate) caller: Caller,
     pub(crate) request: Request,
@@ -40,25 +46,32 @@ pub(crate) struct Shared {
     pub(crate) has_derived_key: AtomicBool,
     /// The steps that are running or have succeeded.
     pub(crate) step_names: Mutex<HashSet<String>>,
+    /// The first step that was refused because its outcome is unknown.
+    pub(crate) stuck_step: OnceLock<String>,
 }
 
 /// What an attempt has besides its claim.
 pub(super) struct AttemptFacts<'a> {
     pub(super) idem: &'a Idempotency,
     pub(super) policy: Policy,
-    pub(super) key: Value<'a>,
+    pub(super) subject: Subject<'a>,
     pub(super) fence: Option<u64>,
     pub(super) is_in_transaction: bool,
 }
 
 impl Attempt {
     pub(super) fn new(facts: AttemptFacts<'_>, claim: Option<&Claim>) -> Self {
-        let AttemptFacts { idem, policy, key, fence, is_in_transaction } = facts;
+        let AttemptFacts { idem, policy, subject, fence, is_in_transaction } = facts;
         let request = claim.map_or(Request::ANY, |claim| claim.request);
         Self(Arc::new(Shared {
             idem: idem.clone(),
             policy,
-            key: if key.is_blank() { Value::random() } else { key }.into_text(),
+            secret: claim.map_or_else(RecordSecret::random, |claim| claim.secret),
+            operation: subject.operation.to_owned(),
+            key: subject.key.map_or_else(Value::random, |key| key.clone().into_owned()),
+            scope: subject.scope.map(|scope| scope.clone().into_owned()),
+            request_id: subject.details.request_id.to_owned(),
+            note: subject.details.note.to_owned(),
             id: claim.map_or_else(Id::random, Claim::id),
             caller: claim.map(|claim| claim.caller).unwrap_or_default(),
             request,
@@ -68,7 +81,14 @@ impl Attempt {
             is_in_transaction,
             has_derived_key: AtomicBool::new(false),
             step_names: Mutex::default(),
+            stuck_step: OnceLock::new(),
         }))
+    }
+
+    pub(super) fn subject_of_step<'a>(&'a self, step: &'a str) -> Subject<'a> {
+        let Shared { operation, key, scope, request_id, note, id, .. } = &*self.0;
+        let details = Details { request_id, note, step };
+        Subject { operation, key: Some(key), scope: scope.as_ref(), parent: Some(*id), details }
     }
 
     pub(crate) fn has_derived_key(&self) -> bool {
@@ -78,7 +98,7 @@ impl Attempt {
     /// The idempotency key. One that is not a string is given as JSON. Under `optional`, a call
     /// without a key gets a random one.
     pub fn key(&self) -> &str {
-        &self.0.key
+        self.0.key.text()
     }
 
     /// The id of the key's record, as logs and refusals give it.
@@ -104,14 +124,7 @@ impl Attempt {
     }
 
     pub(crate) fn derive(&self, label: &str) -> String {
-        let Seed { caller, fingerprint, .. } = self.0.seed;
-        let mut hasher = Hasher::default();
-        hasher.field(self.0.id.as_bytes()).field(caller).field(fingerprint).field(label);
-        let mut bytes = hasher.finish();
-        // Some providers check the version and variant, and accept only version 4.
-        bytes[6] = bytes[6] & 0x0f | 0x40;
-        bytes[8] = bytes[8] & 0x3f | 0x80;
-        [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group])).join("-")
+        self.0.seed.derive(self.0.id, label)
     }
 
     /// The fencing number of the body's `lock`, if it has one. Each holder's is greater than the last.

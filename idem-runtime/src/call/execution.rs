@@ -193,7 +193,8 @@ impl<'a> Execution<'a> {
 
     /// From here on, the body may have had an effect.
     fn start(&mut self, key: Value<'_>, fence: Option<u64>) -> Grant {
-        let Call { idem, options, .. } = *self.call;
+        let call = self.call;
+        let Call { idem, options, .. } = *call;
         self.outcome = Some(if self.holds_anything() { "ran" } else { "unprotected" });
         let mut transaction = None;
         match &mut self.claim {
@@ -205,8 +206,9 @@ impl<'a> Execution<'a> {
         let claim = self.claim.claim().map(|claim| &*claim);
         self.attempt = options.takes_attempt.then(|| {
             let is_in_transaction = transaction.is_some();
+            let subject = call.subject(&key);
             let facts =
-                AttemptFacts { idem, policy: options.policy, key, fence, is_in_transaction };
+                AttemptFacts { idem, policy: options.policy, subject, fence, is_in_transaction };
             Attempt::new(facts, claim)
         });
         Grant {
@@ -247,6 +249,7 @@ impl<'a> Execution<'a> {
 
     /// Settles the key and frees the lock, as the body's ending demands.
     pub async fn conclude<T>(&mut self, ending: Ending<T, Recorded>) -> Result<T, Error> {
+        let stuck = self.stuck_write(&ending);
         let (pending, answer) = match ending {
             Ending::Done(answer, Recorded::Now(payload)) => (self.result(&payload), Ok(answer)),
             Ending::Done(answer, Recorded::Later { fallback, finish }) => {
@@ -270,12 +273,28 @@ impl<'a> Execution<'a> {
             }
             Ending::Interrupted => (PendingWrite::Crash, Err(self.outcome_unknown())),
         };
-        self.settle_soon(pending).await.and(answer)
+        self.settle_soon(stuck.unwrap_or(pending)).await.and(answer)
     }
 
     fn result(&mut self, payload: &Payload) -> PendingWrite {
-        let record = self.claim.claim().map(|claim| claim.request.result(&payload.parts()));
-        record.map_or(PendingWrite::Nothing, PendingWrite::Result)
+        let pieces = payload.parts();
+        let kept = self.call.options.replays.then_some(&pieces[..]);
+        self.claim.claim().map_or(PendingWrite::Nothing, |claim| claim.result(kept))
+    }
+
+    /// If the body failed at a step whose outcome is unknown, the write that says so. After a crash that
+    /// failure is not final, so that the body can resume once an operator has resolved the step.
+    fn stuck_write<T>(&mut self, ending: &Ending<T, Recorded>) -> Option<PendingWrite> {
+        let step = self.attempt.as_ref()?.0.stuck_step.get()?;
+        let claim = self.claim.claim()?;
+        let is_stuck = match ending {
+            Ending::Failed(_) => true,
+            Ending::Done(_, Recorded::Now(payload)) => {
+                claim.follows_crash() && payload.is_failure()
+            }
+            _ => false,
+        };
+        is_stuck.then(|| claim.stuck_on(step))
     }
 
     fn bind_if_key_was_derived(&mut self) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::call::ambient;
 use crate::engine::Engine;
 use crate::store::{Store, usage};
-use crate::{Error, Limits, SetupError};
+use crate::{Error, Limits, Secrets, SetupError};
 
 /// A store, and the settings for the calls that use it. Clones share both.
 ///
@@ -104,6 +104,13 @@ impl Idempotency {
     /// Replaces the default limits.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.engine_mut().limits = limits;
+        self
+    }
+
+    /// Also encrypts records under `secrets`, so that a guessed key does not open one. The guide says
+    /// [how to rotate them](crate::guide::data#secrets).
+    pub fn secrets(mut self, secrets: Secrets) -> Self {
+        self.engine_mut().secrets = secrets;
         self
     }
 

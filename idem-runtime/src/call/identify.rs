@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::Call;
 use super::options::Key;
-use crate::engine::{Claimant, Format, Format1, Front, Request};
+use crate::engine::{Claimant, Details, Format, Format1, Front, Request, Subject};
 use crate::identity::json::Equality;
-use crate::identity::{ANY, Caller, Digest, Hasher, Scope, Value};
-use crate::{Error, Id};
+use crate::identity::{ANY, Caller, Digest, Hasher, RecordSecret, Scope, Value};
+use crate::{Attempt, Error, Id};
 
 /// What only the front end knows of a call.
 pub(crate) trait Source: Sync {
@@ -19,6 +19,16 @@ pub(crate) trait Source: Sync {
     /// The operation, as metrics may name it.
     fn label<'c>(&self, call: &Call<'c>) -> &'c str {
         call.operation
+    }
+
+    /// What the call is known by in logs and traces.
+    fn request_id(&self) -> Option<&str> {
+        None
+    }
+
+    /// For a step: the attempt that it is part of, and its name.
+    fn step(&self) -> Option<(&Attempt, &str)> {
+        None
     }
 
     fn header(&self, _name: &str) -> Result<Option<Value<'_>>, Error> {
@@ -64,7 +74,10 @@ impl<'a> Call<'a> {
     }
 
     /// The call as the engine sees it, or `None` if it has no key and needs no claim.
-    pub(crate) fn claimant(&self, key: &Value<'_>) -> Result<Option<Claimant<'_>>, Error> {
+    pub(crate) fn claimant<'c>(
+        &'c self,
+        key: &'c Value<'c>,
+    ) -> Result<Option<Claimant<'c>>, Error> {
         let options = self.options;
         let has_key = !key.is_blank();
         let mut policy = options.policy;
@@ -80,24 +93,51 @@ impl<'a> Call<'a> {
 
         let is_token = options.is_token && has_key;
         let scope = options.scope.as_ref().map_err(Error::clone)?;
-        let id = match (has_key, is_token) {
+        let (id, secret) = match (has_key, is_token) {
             // A transaction is opened by a claim, so the call gets an id that no retry has.
-            (false, _) => Id::random(),
-            (true, true) => Id::of_token(scope, key),
-            (true, false) => Id::new(self.operation, scope, key),
+            (false, _) => (Id::random(), RecordSecret::random()),
+            (true, true) => Id::with_secret(Id::TOKEN, scope, key),
+            (true, false) => Id::with_secret(self.operation, scope, key),
         };
         Ok(Some(Claimant {
             id,
+            secret: self.source.step().map_or(secret, |(attempt, _)| attempt.0.secret.of_step(id)),
+            secrets: &self.idem.engine().secrets,
             front: self.source.front(),
             caller: self.caller(),
             is_token,
             request: self.digests(Format::Two, id)?,
             format_1: self,
             derives_keys: options.takes_attempt && has_key,
-            operation: self.operation,
+            subject: self.subject(key),
             policy,
             adjust_attempts: identity,
         }))
+    }
+
+    /// What the call's record says of it.
+    pub(super) fn subject<'c>(&'c self, key: &'c Value<'c>) -> Subject<'c> {
+        if let Some((attempt, name)) = self.source.step() {
+            return attempt.subject_of_step(name);
+        }
+        // Some clients send one value as both, and the key must not be stored.
+        let is_apart = |id: &&str| !id.contains(key.text()) && !key.text().contains(id);
+        let note = self.options.note.as_ref().and_then(|note| note.as_ref().ok());
+        Subject {
+            operation: self.operation,
+            key: Some(key).filter(|key| !key.is_blank()),
+            scope: if let Ok(Scope::Value(scope)) = &self.options.scope {
+                Some(scope)
+            } else {
+                None
+            },
+            parent: None,
+            details: Details {
+                request_id: self.source.request_id().filter(is_apart).unwrap_or_default(),
+                note: note.map_or("", Value::text),
+                step: "",
+            },
+        }
     }
 
     fn digests(&self, format: Format, id: Id) -> Result<Request, Error> {

@@ -37,6 +37,8 @@ pub struct Operation {
     lock: Option<Evaluated>,
     transaction: Option<TypeId>,
     takes_attempt: bool,
+    note: Option<Evaluated>,
+    replays: bool,
 }
 
 impl Idempotency {
@@ -51,6 +53,8 @@ impl Idempotency {
             lock: None,
             transaction: None,
             takes_attempt: false,
+            note: None,
+            replays: true,
         }
     }
 }
@@ -84,6 +88,16 @@ impl Operation {
     /// Runs an interrupted body again, as `on_crash = retry` does. It may then run twice.
     pub fn retry_crashes(self) -> Self {
         Self { policy: Policy { on_crash: OnCrash::TakeOver, ..self.policy }, ..self }
+    }
+
+    /// Shows `note` to an operator while a key is running or stuck, as the `note` option does.
+    pub fn note(self, note: &(impl Serialize + ?Sized)) -> Self {
+        Self { note: Some(evaluate(note)), ..self }
+    }
+
+    /// Stores nothing of a result, as `replay = never` does. Later calls get [`Error::NotReplayable`].
+    pub fn never_replay(self) -> Self {
+        Self { replays: false, ..self }
     }
 
     /// Has each body hold `resource`, as the `lock` option does.
@@ -149,6 +163,8 @@ impl Operation {
             lock: self.lock.clone(),
             transaction: self.transaction,
             takes_attempt: self.takes_attempt,
+            note: self.note.clone(),
+            replays: self.replays,
             ..Options::new(Key::Value(key))
         }
     }

@@ -20,11 +20,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::record::{Binding, Owner};
+use super::protection::{Cipher, Protector};
+use super::record::{Binding, Owner, decrypt_payload};
 use super::single_flight::{Leader, Observed};
 use super::usage::Share;
-use super::{Claimant, Engine, Format, Front, OnCrash, Policy, Record, Request, Seed};
-use crate::identity::Caller;
+use super::{
+    ClaimRecord, Claimant, Details, Engine, Format, Front, Kept, OnCrash, Policy, Record, Request,
+    Seed, Stage,
+};
+use crate::identity::{Caller, RecordSecret};
 use crate::store::{FailureKind, Store, StoreError, Write};
 use crate::{Error, Id};
 
@@ -131,31 +135,48 @@ impl Claimant<'_> {
             let lifetime = (self.is_token && !crashed).then_some(*left);
             Verdict::Take(Vacancy { over: Some(record.clone()), attempts, crashed, lifetime, seed })
         };
-        let decoded = Record::decode(record).ok_or(Error::RecordUnreadable(self.id))?;
-        if let Some(first) = decoded.request() {
-            self.compare(first)?;
-        }
+        let unreadable = || Error::RecordUnreadable(self.id);
+        let finished_with =
+            |outcome: &str| Err(Error::NotReplayable { id: self.id, outcome: outcome.to_owned() });
+        let decoded = Record::decode(record).ok_or_else(unreadable)?;
+        let header = match decoded {
+            Record::Freed { attempts, binding: None, .. } => {
+                return Ok(take(attempts, false, None));
+            }
+            Record::Result { kept: Kept::Erased, .. } => {
+                return finished_with("a result that has been erased");
+            }
+            _ => decoded.header().ok_or_else(unreadable)?,
+        };
+        let (protector, cipher) = self.recognize(&header)?;
+        let seed = |stored: &[u8]| match stored {
+            // In format 1, keys were derived from the claim's own digests.
+            [] => Ok((header.request.format == Format::One && self.derives_keys)
+                .then_some(header.request)),
+            _ => Seed::decrypt(stored, &cipher).map(Some).ok_or_else(unreadable),
+        };
         match decoded {
             Record::Freed { attempts, binding, .. } => {
-                Ok(take(attempts, false, binding.map(|binding| binding.seed)))
+                Ok(take(attempts, false, seed(binding.map_or(&[], |binding| binding.seed))?))
             }
-            Record::Result { payload: [], .. } => {
-                let outcome = "a result that the store refused".to_owned();
-                Err(Error::NotReplayable { id: self.id, outcome })
+            Record::Result { kept: Kept::Withheld, .. } => {
+                finished_with("an answer that is shown only once")
             }
-            Record::Result { payload, .. } => Ok(Verdict::Replay(record.slice_ref(payload))),
-            claim if claim.is_running(*left) => Ok(Verdict::Wait),
-            Record::Claim { is_committed: true, .. } => {
-                Err(Error::NotReplayable { id: self.id, outcome: "a commit".to_owned() })
+            Record::Result { payload: [], .. } => finished_with("a result that the store refused"),
+            Record::Result { kept, payload, .. } => {
+                let cipher =
+                    if kept == Kept::KeylessPayload { protector.keyless_cipher() } else { cipher };
+                decrypt_payload(record, payload, &cipher)
+                    .map(Verdict::Replay)
+                    .ok_or_else(unreadable)
             }
-            Record::Claim { .. } if self.policy.on_crash == OnCrash::Refuse => {
-                Err(Error::OutcomeUnknown(self.id))
-            }
-            Record::Claim { attempt, request, seed, .. } => {
-                // In format 1, keys were derived from the claim's own digests.
-                let is_seed = request.format == Format::One && self.derives_keys;
-                Ok(take(attempt, true, if is_seed { Some(request) } else { seed }))
-            }
+            Record::Claim(claim) => match claim.stage {
+                Stage::Retryable => Ok(take(claim.attempt, false, seed(claim.seed)?)),
+                _ if decoded.is_running(*left) => Ok(Verdict::Wait),
+                Stage::Committed => finished_with("a commit"),
+                _ if self.policy.on_crash == OnCrash::Refuse => Err(Error::OutcomeUnknown(self.id)),
+                Stage::Started => Ok(take(claim.attempt, true, seed(claim.seed)?)),
+            },
         }
     }
 }
@@ -171,7 +192,10 @@ pub(crate) struct Claim {
     pub(super) policy: Policy,
     pub(crate) request: Request,
     pub(crate) seed: Option<Seed>,
-    owner: Owner,
+    pub(crate) secret: RecordSecret,
+    protector: Protector,
+    cipher: Cipher,
+    pub(super) owner: Owner,
     pub(super) vacancy: Vacancy,
     /// The claim as written. Every later write names it, and so checks the owner.
     pub(super) record: Bytes,
@@ -194,11 +218,17 @@ pub(crate) enum PendingWrite {
     Release,
     /// The body finished: save this record.
     Result(Bytes),
+    /// The body failed at a step whose outcome is unknown: leave this claim, which names the step.
+    Stuck(Bytes),
 }
 
 impl Claim {
     fn new(engine: &Arc<Engine>, leader: Leader, claimant: &Claimant<'_>) -> Self {
+        let protector = engine.protector(claimant.id, claimant.request.format);
         Self {
+            secret: claimant.secret,
+            protector,
+            cipher: protector.cipher(claimant.secret),
             engine: Arc::clone(engine),
             leader,
             running: engine.local.running.admit(claimant.caller, engine.limits.running),
@@ -248,7 +278,7 @@ impl Claim {
                 Some(Observed::Record(record, _)) => {
                     is_token
                         || self.engine.cache.is_on()
-                        || matches!(Record::decode(record), Some(Record::Claim { .. }))
+                        || matches!(Record::decode(record), Some(Record::Claim(_)))
                 }
             };
             if needs_time_left {
@@ -266,18 +296,29 @@ impl Claim {
             None if claimant.derives_keys => Some(claimant.format_1.request(claimant)?),
             seed => seed,
         };
-        let record = Record::Claim {
-            request: self.request,
+        let (header, masked_secret) = claimant.header(&self.protector, &self.cipher);
+        let record = ClaimRecord {
+            header,
+            stage: Stage::Started,
             owner: self.owner,
             attempt: self.attempt(),
             ttl: self.policy.ttl,
             front: self.front,
-            seed: self.seed,
-            is_committed: false,
-            operation: claimant.operation,
+            masked_secret,
+            seed: &self.seed.map(|seed| seed.encrypt(&self.cipher)).unwrap_or_default(),
+            details: &claimant.subject.details.encrypt(&self.protector),
         };
         self.record = record.encode();
         Ok(())
+    }
+
+    /// Makes another record from this claim's own.
+    pub(super) fn rewrite(&self, rewrite: impl FnOnce(ClaimRecord<'_>) -> Bytes) -> Bytes {
+        match Record::decode(&self.record) {
+            Some(Record::Claim(claim)) => rewrite(claim),
+            // `prepare` makes only claims.
+            _ => self.record.clone(),
+        }
     }
 
     /// Past `Limits::running` no key is claimed, but one that has a record still gets its answer.
@@ -383,6 +424,26 @@ impl Claim {
 // 3. Settling
 
 impl Claim {
+    /// The write that saves a payload, given in pieces. With none, it says that one was withheld.
+    pub(crate) fn result(&self, payload: Option<&[&[u8]]>) -> PendingWrite {
+        PendingWrite::Result(self.rewrite(|claim| match payload {
+            Some(pieces) => claim.header.result(Kept::Payload, &self.cipher, pieces),
+            None => claim.header.empty_result(Kept::Withheld),
+        }))
+    }
+
+    /// The write that shows an operator which `step` holds this key up. The key can run again as it could
+    /// before this attempt: after a crash, or because it was freed.
+    pub(crate) fn stuck_on(&self, step: &str) -> PendingWrite {
+        let stage = if self.follows_crash() { Stage::Started } else { Stage::Retryable };
+        PendingWrite::Stuck(self.rewrite(|claim| {
+            let add_step =
+                |details: Details<'_>| Details { step, ..details }.encrypt(&self.protector);
+            let details = &Details::decrypt(claim.details, &self.protector, add_step);
+            ClaimRecord { stage, details, ..claim }.encode()
+        }))
+    }
+
     /// Tries the pending write once, and resigns as leader if the store answered. If it did not, `Drop`
     /// goes on trying.
     pub(crate) async fn flush(&mut self) {
@@ -408,27 +469,35 @@ impl Claim {
     /// The pending write, as the record to store.
     fn settlement(&self) -> Option<Settlement> {
         let ttl = self.policy.ttl;
-        let Vacancy { over, attempts, crashed, seed, .. } = &self.vacancy;
+        let Vacancy { over, attempts, crashed, .. } = &self.vacancy;
         let (value, keep) = match (&self.pending, over) {
             (PendingWrite::Nothing, _) => return None,
-            (PendingWrite::Result(record), _) => (record.clone(), ttl),
+            (PendingWrite::Result(record) | PendingWrite::Stuck(record), _) => {
+                (record.clone(), ttl)
+            }
             // Rewriting the claim without the lease's extra time marks it as lapsed.
             (PendingWrite::Crash, _) => (self.record.clone(), ttl),
-            (PendingWrite::Release, _) => self.freed(self.attempt(), *seed),
+            (PendingWrite::Release, _) => self.freed(self.attempt()),
             (PendingWrite::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
-                Some(Record::Claim { ttl, .. }) => (lapsed.clone(), ttl),
+                Some(Record::Claim(claim)) => (lapsed.clone(), claim.ttl),
                 _ => return None,
             },
-            (PendingWrite::Withdrawal, _) => self.freed(*attempts, *seed),
+            (PendingWrite::Withdrawal, _) => self.freed(*attempts),
         };
         Some(Settlement { write: self.write_over_claim(value, keep), earlier: over.clone() })
     }
 
-    /// The record of a freed key, which is bound if it has a seed, and how long to keep it.
-    pub(super) fn freed(&self, attempts: u64, seed: Option<Seed>) -> (Bytes, Duration) {
-        let binding = seed.map(|seed| Binding { request: self.request, seed });
-        let record = Record::Freed { owner: self.owner, attempts, binding };
-        (record.encode(), self.vacancy.lifetime.unwrap_or(self.lease_and_ttl()))
+    /// The record of a freed key, and how long to keep it.
+    pub(super) fn freed(&self, attempts: u64) -> (Bytes, Duration) {
+        let freed = self.rewrite(|ClaimRecord { header, owner, seed, .. }| {
+            let binding = self.vacancy.seed.map(|_| Binding { header, seed });
+            Record::Freed { owner, attempts, binding }.encode()
+        });
+        (freed, self.time_left_if_freed())
+    }
+
+    pub(super) fn time_left_if_freed(&self) -> Duration {
+        self.vacancy.lifetime.unwrap_or(self.lease_and_ttl())
     }
 }
 
@@ -473,11 +542,11 @@ impl Settlement {
 /// If `error` refuses a result for good, gives a write that says only that there was one.
 pub(super) fn without_result(write: Write, error: StoreError) -> Result<Write, StoreError> {
     match Record::decode(&write.value) {
-        Some(Record::Result { request, payload: [_, ..] })
+        Some(Record::Result { header, payload: [_, ..], .. })
             if error.kind() == FailureKind::Permanent =>
         {
             tracing::warn!(id = %write.id, cause = %error, "the store refuses a result, so idem tries to record only that there was one");
-            Ok(Write { value: request.result(&[]), ..write })
+            Ok(Write { value: header.empty_result(Kept::Payload), ..write })
         }
         _ => Err(error),
     }

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Begun, Claim, Claimant, Engine, Format1, Front, OnCrash, PendingWrite, Policy, Record, Request,
-    TransactionClaim,
+    Begun, Claim, ClaimRecord, Claimant, Engine, Format1, Front, OnCrash, PendingWrite, Policy,
+    Record, Request, Subject, TransactionClaim,
 };
-use crate::identity::Caller;
+use crate::identity::{ANY, Caller, RecordSecret};
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id};
 
@@ -68,13 +68,16 @@ impl Engine {
         let policy = Policy { ttl: MEMORY, wait, on_crash: OnCrash::TakeOver, ..policy };
         let claimant = Claimant {
             id,
+            // A lock has no result, and no digests.
+            secret: RecordSecret(ANY),
+            secrets: &self.secrets,
             front: Front::Lock,
             caller,
             is_token: false,
             request: Request::ANY,
             format_1: &Request::ANY,
             derives_keys: false,
-            operation: "lock",
+            subject: Subject { operation: "lock", ..Subject::default() },
             policy,
             adjust_attempts: last_fence,
         };
@@ -103,7 +106,8 @@ impl TransactionClaim {
             Some(Entry { value, expires_in }) => match Record::decode(value) {
                 Some(claim) if claim.is_running(*expires_in) => return Err(Error::Locked),
                 Some(
-                    Record::Claim { attempt: fence, .. } | Record::Freed { attempts: fence, .. },
+                    Record::Claim(ClaimRecord { attempt: fence, .. })
+                    | Record::Freed { attempts: fence, .. },
                 ) => fence,
                 _ => return Err(Error::RecordUnreadable(id)),
             },

@@ -4,6 +4,7 @@
 
 mod cache;
 mod claimant;
+mod details;
 mod duplicates;
 mod error;
 mod key;
@@ -11,7 +12,9 @@ mod lease_keeper;
 pub(crate) mod limits;
 mod lock;
 mod lock_queue;
+mod protection;
 mod record;
+mod secrets;
 mod single_flight;
 mod store_calls;
 mod transaction;
@@ -23,15 +26,20 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 pub(crate) use self::cache::Cache;
-pub(crate) use self::claimant::{Claimant, Format1};
+pub(crate) use self::claimant::{Claimant, Format1, Subject};
 pub use self::claimant::{OnCrash, Policy};
+pub(crate) use self::details::Details;
 pub use self::error::Error;
 pub(crate) use self::key::{Begun, Claim, PendingWrite};
 pub(crate) use self::lease_keeper::LeaseKeeper;
 pub use self::limits::Limits;
 pub(crate) use self::lock::Lock;
 use self::lock_queue::LockQueues;
-pub(crate) use self::record::{Format, Front, Record, Request, Seed};
+pub(crate) use self::protection::{Protection, Protector};
+pub(crate) use self::record::{
+    ClaimRecord, Format, Front, Header, Kept, Record, Request, Seed, Stage, decrypt_payload,
+};
+pub use self::secrets::{InvalidSecrets, MissingSecret, Secrets};
 use self::single_flight::SingleFlight;
 pub(crate) use self::transaction::{SharedTransaction, TransactionClaim};
 #[cfg(feature = "http")]
@@ -47,6 +55,7 @@ pub(crate) struct Engine {
     local: Arc<Local>,
     pub(crate) cache: Cache,
     pub(crate) limits: Limits,
+    pub(crate) secrets: Secrets,
 }
 
 /// What the calls of one engine share in this process.
@@ -74,7 +83,13 @@ impl Engine {
             local,
             cache: Cache::default(),
             limits: Limits::default(),
+            secrets: Secrets::default(),
         }
+    }
+
+    /// The protection of a new record.
+    fn protector(&self, id: Id, format: Format) -> Protector {
+        Protector::of_new(id, format == Format::Two && self.store.needs_encryption(), &self.secrets)
     }
 
     /// Makes `id` a token that one call may claim within `lifetime`.

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 
 use super::key::{ClaimWriter, without_result};
 use super::single_flight::Observed;
-use super::{Begun, Claim, Claimant, Engine, PendingWrite, Record};
+use super::{Begun, Claim, ClaimRecord, Claimant, Engine, PendingWrite, Record, Stage};
 use crate::Error;
 use crate::store::transaction::{Began, RolledBack, Transaction};
 use crate::store::{Store, StoreError, Write};
@@ -55,8 +55,9 @@ struct InTransaction<'a> {
 
 impl ClaimWriter for InTransaction<'_> {
     async fn write(&mut self, claim: &mut Claim) -> Result<Option<Observed>, Error> {
-        if claim.seed != claim.vacancy.seed
-            && let Some(found) = self.commit_binding(claim).await?
+        if claim.seed.is_some()
+            && marker(claim).is_none()
+            && let Some(found) = self.commit_marker(claim).await?
         {
             return Ok(Some(found));
         }
@@ -70,20 +71,31 @@ impl ClaimWriter for InTransaction<'_> {
 }
 
 impl InTransaction<'_> {
-    /// Binds the key to its request before a body that can derive keys starts, since its claim may be
-    /// rolled back. Returns what is in the way, if anything.
+    /// Commits a [`Stage::Retryable`] claim before a body that can derive keys starts, since its own claim
+    /// may be rolled back. That binds the key to its request, and shows if the body dies. Returns what is
+    /// in the way, if anything.
     ///
     /// A plain write would wait for any open transaction that has the row, so this is one too.
-    async fn commit_binding(&mut self, claim: &mut Claim) -> Result<Option<Observed>, Error> {
-        let (bound, keep) = claim.freed(claim.vacancy.attempts, claim.seed);
-        let write = claim.write_over_vacancy(bound.clone(), keep);
+    async fn commit_marker(&mut self, claim: &mut Claim) -> Result<Option<Observed>, Error> {
+        let attempt = claim.vacancy.attempts;
+        let marker =
+            claim.rewrite(|own| ClaimRecord { stage: Stage::Retryable, attempt, ..own }.encode());
+        let write = claim.write_over_vacancy(marker.clone(), claim.time_left_if_freed());
         match open(&claim.engine, self.connection, write).await? {
             Ok(mut transaction) => claim.engine.limited("commit", transaction.commit()).await?,
             Err(found) => return Ok(Some(found)),
         }
-        claim.vacancy.over = Some(bound);
+        claim.vacancy.over = Some(marker);
         claim.bind();
         Ok(None)
+    }
+}
+
+/// The [`Stage::Retryable`] claim that `claim` replaces, if it replaces one.
+fn marker(claim: &Claim) -> Option<ClaimRecord<'_>> {
+    match Record::decode(claim.vacancy.over.as_ref()?)? {
+        Record::Claim(marker) if marker.stage == Stage::Retryable => Some(marker),
+        _ => None,
     }
 }
 
@@ -118,13 +130,31 @@ impl TransactionClaim {
                 Ok(())
             }
             PendingWrite::Crash => self.roll_back().await.and(Err(Error::RolledBack)),
-            _ => self.roll_back().await.or(Ok(())),
+            pending => {
+                if self.roll_back().await.is_ok() {
+                    self.clear_marker(matches!(pending, PendingWrite::Release)).await;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// After a failure that the body reported, or if it never ran, the key is not stuck. This is tried
+    /// once, since it changes only what an operator sees.
+    async fn clear_marker(&self, has_run: bool) {
+        let claim = &self.claim;
+        if marker(claim).is_some_and(|marker| has_run || marker.owner == claim.owner) {
+            let (bound, keep) = claim.freed(claim.vacancy.attempts);
+            let write =
+                Write { claim: false, may_block: true, ..claim.write_over_vacancy(bound, keep) };
+            _ = claim.engine.write(write).await;
         }
     }
 
     /// Commits the body's writes before its result is known. The claim then has a lease like any other.
     pub(crate) async fn commit_without_result(mut self) -> Result<Claim, Error> {
-        let committed = Record::committed(&self.claim.record);
+        let committed =
+            self.claim.rewrite(|own| ClaimRecord { stage: Stage::Committed, ..own }.encode());
         self.commit(committed.clone(), self.claim.lease_and_ttl()).await?;
         self.claim.record = committed;
         Ok(self.claim)
@@ -157,7 +187,6 @@ impl TransactionClaim {
         // If the rollback fails, so does the connection, and the database rolls back by itself.
         let rolled_back = self.claim.engine.limited("rollback", transaction.roll_back()).await;
         if !matches!(rolled_back, Ok(RolledBack::Partly)) {
-            self.claim.leader.resign(|| None);
             return Ok(());
         }
         self.claim.pending = PendingWrite::Crash;

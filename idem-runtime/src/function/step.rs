@@ -7,10 +7,8 @@ use super::Arguments;
 use crate::call::options::{Key, Options};
 use crate::call::{Call, Source, observe};
 use crate::engine::{Format, OnCrash, Policy, Request};
-use crate::identity::{Caller, Digest, Hasher, Scope, Value};
+use crate::identity::{Caller, Digest, Hasher};
 use crate::{Attempt, Error, Id};
-
-const OPERATION: &str = "idem step";
 
 impl Attempt {
     /// Runs `step` unless an earlier attempt finished it, in which case it returns that result.
@@ -62,19 +60,22 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         E: From<Error>,
     {
-        let key = Value::string(format!("{} {name}", self.0.id));
-        let mut step = self.start_step(name, &key).await.inspect_err(|error| {
-            observe::early_refusal(OPERATION, error);
+        let mut step = self.start_step(name).await.inspect_err(|error| {
+            observe::early_refusal(Id::STEP, error);
         })?;
         let policy = Policy { on_crash, ..self.0.policy };
-        let options = Options { policy, ..Options::new(Key::Value(Ok(key))) };
-        let call = Call { source: &step, ..Call::new(&self.0.idem, OPERATION, &options) };
-        let value = super::run(call, body).await?.into_inner()?;
+        let options = Options { policy, ..Options::new(Key::Value(Ok(self.0.id.step_key(name)))) };
+        let call = Call { source: &step, ..Call::new(&self.0.idem, Id::STEP, &options) };
+        let outcome = super::run(call, body).await;
+        if let Err(Error::OutcomeUnknown(_)) = outcome {
+            _ = self.0.stuck_step.set(name.to_owned());
+        }
+        let value = outcome?.into_inner()?;
         step.has_succeeded = true;
         Ok(value)
     }
 
-    async fn start_step<'a>(&'a self, name: &'a str, key: &Value<'_>) -> Result<Step<'a>, Error> {
+    async fn start_step<'a>(&'a self, name: &'a str) -> Result<Step<'a>, Error> {
         if self.0.is_in_transaction {
             let fix = "a step's record would outlive a rollback of its writes; use `step` or `transaction`, not both";
             return Err(Error::misconfigured(fix));
@@ -85,7 +86,7 @@ impl Attempt {
         let step = Step { attempt: self, name, has_succeeded: false };
         // So that the step is remembered for as long as the key is retried.
         if self.0.number > 1 {
-            let id = Id::new(OPERATION, &Scope::Global, key);
+            let id = self.0.id.of_step(name);
             self.0.idem.engine().prolong(id, self.0.caller, self.0.policy.ttl).await?;
         }
         Ok(step)
@@ -111,6 +112,10 @@ impl Drop for Step<'_> {
 impl Source for Step<'_> {
     fn caller(&self, _: &Call<'_>) -> Caller {
         self.attempt.0.caller
+    }
+
+    fn step(&self) -> Option<(&Attempt, &str)> {
+        Some((self.attempt, self.name))
     }
 
     fn fingerprint(&self, _: &Call<'_>, format: Format) -> Result<Digest, Error> {

@@ -41,7 +41,7 @@ impl Idempotency {
         }
         let token = Value::random();
         let holder = caller.caller();
-        let id = Id::of_token(&Scope::Value(caller), &token);
+        let id = Id::new(Id::TOKEN, &Scope::Value(caller), &token);
         self.engine().issue(id, holder, positive(lifetime)).await?;
         Ok(token.into_text())
     }

@@ -113,7 +113,7 @@ impl<'a> Exchange<'a> {
     ) -> Ending<Response, Recorded> {
         let limit = self.call.idem.engine().max_result_size();
         match ending {
-            Ending::Done(response, ()) if !has_key => {
+            Ending::Done(response, ()) if !has_key || !self.call.options.replays => {
                 let payload = Payload::unrecorded(response.status());
                 Ending::Done(response::unmarked(response), Recorded::Now(payload))
             }

@@ -6,7 +6,7 @@ use super::fingerprint::hash_path;
 use super::head::Head;
 use super::headers::Role;
 use crate::call::{Call, options::Fingerprint};
-use crate::engine::{Format, Request};
+use crate::engine::{Format, Header, Kept, Request};
 use crate::identity::json::Equality;
 use crate::identity::{ANY, Digest, Hasher};
 use crate::store::Write;
@@ -49,12 +49,14 @@ pub(super) fn fingerprint(head: &Head, call: &Call<'_>) -> Result<Digest, Error>
 /// operation, which `call` names, because its key is in use there. If not, it closes that key to
 /// processes of the last release, with a record that they cannot read.
 pub(super) async fn stays_apart(call: &Call<'_>) -> Result<bool, Error> {
-    let Some(claimant) = call.claimant(&call.key()?)? else { return Ok(false) };
+    let key = call.key()?;
+    let Some(claimant) = call.claimant(&key)? else { return Ok(false) };
     // A token's id has no operation in it.
     if claimant.is_token {
         return Ok(true);
     }
-    let closed = Request { format: Format::Two, ..Request::ANY }.result(&[]);
+    let closed =
+        Header::bare(Request { format: Format::Two, ..Request::ANY }).empty_result(Kept::Payload);
     let close = Write::claim(claimant.id, closed, claimant.policy.lease + claimant.policy.ttl);
     Ok(call.idem.engine().write(close).await?.is_some())
 }

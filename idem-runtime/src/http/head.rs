@@ -108,6 +108,10 @@ impl Source for Head {
         call.options.name.unwrap_or_else(|| Head::label(self, call.operation))
     }
 
+    fn request_id(&self) -> Option<&str> {
+        str::from_utf8(self.headers.with(Role::RequestId).next()?.1).ok()
+    }
+
     fn header(&self, name: &str) -> Result<Option<Value<'_>>, Error> {
         let keys = self.headers.with(Role::PossibleKey);
         let keys = keys.filter(|(kept, _)| kept.eq_ignore_ascii_case(name.as_bytes()));

@@ -22,6 +22,8 @@ pub(super) enum Role {
     /// It changes what the request asks for, as `If-Match` does.
     Modifier,
     AcceptEncoding,
+    /// What logs or traces know the request by. Its name is its rank, so the best comes first.
+    RequestId,
 }
 
 struct Header {
@@ -58,6 +60,12 @@ impl Headers {
         match name {
             b"content-type" => self.add(Role::ContentType, b"", value),
             b"accept-encoding" => self.add(Role::AcceptEncoding, b"", value),
+            b"x-request-id" | b"request-id" => self.add(Role::RequestId, b"1", value),
+            // `version-trace-parent-flags`
+            b"traceparent" => self.add(Role::RequestId, b"2", value.get(3..35).unwrap_or_default()),
+            b"x-correlation-id" | b"x-amzn-trace-id" | b"x-cloud-trace-context" | b"cf-ray" => {
+                self.add(Role::RequestId, b"3", value);
+            }
             b"authorization" => self.add(Role::Credential, name, value),
             b"host" | b"x-forwarded-host" | b"x-original-host" => {
                 items(value, b",").for_each(|host| self.add_host(host));

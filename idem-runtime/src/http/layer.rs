@@ -47,6 +47,7 @@ pub struct ProtectLayer {
     pub(super) callers: Callers,
     pub(super) header: HeaderName,
     pub(super) optional: bool,
+    pub(super) replays: bool,
     pub(super) max_body: Option<usize>,
     pub(super) policy: Policy,
     pub(super) retry_if: Predicate,
@@ -74,6 +75,7 @@ impl Idempotency {
             callers,
             header: HeaderName::from_static("idempotency-key"),
             optional: false,
+            replays: true,
             max_body: None,
             policy: Policy::DEFAULT,
             retry_if: Arc::clone(&never),
@@ -91,6 +93,11 @@ impl ProtectLayer {
     /// Passes a request with no key through, unprotected and unbuffered.
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// Stores nothing of a response, as `replay = never` does. Retries get 410.
+    pub fn never_replay(self) -> Self {
+        Self { replays: false, ..self }
     }
 
     /// The largest request with a key, in bytes, since the layer buffers it. By default it is axum's

@@ -98,6 +98,7 @@ impl ProtectLayer {
             scope: (self.callers.0)(&parts),
             fingerprint: Fingerprint::Request,
             policy: self.policy,
+            replays: self.replays,
             ..Options::new(Key::Header(self.header.as_str().to_owned().into()))
         };
         let handover = Handover::offer(&mut parts.extensions);

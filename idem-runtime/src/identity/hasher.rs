@@ -43,7 +43,12 @@ impl Hasher {
     }
 
     pub(crate) fn finish(&mut self) -> Digest {
+        self.finish_in_halves().0
+    }
+
+    /// Both halves of the hash. Neither can be worked out from the other.
+    pub(crate) fn finish_in_halves(&mut self) -> (Digest, Digest) {
         let hash = self.0.finalize_reset();
-        std::array::from_fn(|index| hash[index])
+        (std::array::from_fn(|index| hash[index]), std::array::from_fn(|index| hash[16 + index]))
     }
 }

@@ -9,8 +9,44 @@ use super::{Digest, Hasher, Value};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(Digest);
 
+/// The second half of the hash whose first half is a record's id. It is never stored, so only someone
+/// who has the client's key can have it.
+#[derive(Clone, Copy)]
+pub(crate) struct RecordSecret(pub(crate) Digest);
+
+impl RecordSecret {
+    pub(crate) fn random() -> Self {
+        Self(rand::random())
+    }
+
+    /// Anyone can work out a step's id from its body's, so its secret comes from its body's secret.
+    pub(crate) fn of_step(self, step: Id) -> Self {
+        Self(Hasher::default().field("step").field(self.0).field(step.0).finish())
+    }
+}
+
+impl fmt::Debug for RecordSecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecordSecret").finish_non_exhaustive()
+    }
+}
+
 impl Id {
+    /// The operation under which every step has its id.
+    pub(crate) const STEP: &str = "idem step";
+    // No operation's name starts with a zero byte, so these share no id with a key.
+    pub(crate) const TOKEN: &str = "\0token";
+    const LOCK: &str = "\0lock";
+
     pub(crate) fn new(operation: &str, scope: &Scope, key: &Value<'_>) -> Self {
+        Self::with_secret(operation, scope, key).0
+    }
+
+    pub(crate) fn with_secret(
+        operation: &str,
+        scope: &Scope,
+        key: &Value<'_>,
+    ) -> (Self, RecordSecret) {
         let mut hasher = Hasher::default();
         hasher.field(operation);
         match scope {
@@ -18,16 +54,21 @@ impl Id {
             Scope::Credentials => hasher.count(1),
             Scope::Value(value) => value.add_to(hasher.count(2)),
         };
-        Self(key.add_to(&mut hasher).finish())
+        let (id, secret) = key.add_to(&mut hasher).finish_in_halves();
+        (Self(id), RecordSecret(secret))
     }
 
-    // No operation's name starts with a zero byte, so these share no id with a key.
-    pub(crate) fn of_token(caller: &Scope, token: &Value<'_>) -> Self {
-        Self::new("\0token", caller, token)
+    /// The key of this record's step `name`, under [`Id::STEP`] and the global scope.
+    pub(crate) fn step_key(self, name: &str) -> Value<'static> {
+        Value::string(format!("{self} {name}"))
+    }
+
+    pub(crate) fn of_step(self, name: &str) -> Self {
+        Self::new(Self::STEP, &Scope::Global, &self.step_key(name))
     }
 
     pub(crate) fn of_lock(resource: &Value<'_>) -> Self {
-        Self::new("\0lock", &Scope::Global, resource)
+        Self::new(Self::LOCK, &Scope::Global, resource)
     }
 
     pub(crate) fn random() -> Self {
@@ -79,7 +120,7 @@ impl FromStr for Id {
 pub struct InvalidId;
 
 /// Whose keys a call's key is among.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[doc(hidden)]
 pub enum Scope {
     Global,

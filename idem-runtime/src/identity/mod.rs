@@ -12,6 +12,7 @@ mod value;
 
 pub(crate) use self::caller::Caller;
 pub(crate) use self::hasher::{ANY, Digest, Hasher};
+pub(crate) use self::id::RecordSecret;
 pub use self::id::{Id, InvalidId, Scope};
 pub(crate) use self::shape::Shape;
 pub use self::value::{Json, Value, ValueError};

@@ -123,11 +123,19 @@ impl<'a> Value<'a> {
         Caller::of([&self.text])
     }
 
+    pub(crate) fn into_owned(self) -> Value<'static> {
+        Value { text: Cow::Owned(self.text.into_owned()), ..self }
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
     pub(crate) fn into_text(self) -> String {
         self.text.into_owned()
     }
 
-    pub(super) fn add_to<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
+    pub(crate) fn add_to<'h>(&self, hasher: &'h mut Hasher) -> &'h mut Hasher {
         hasher.count(self.is_string.into()).field(&*self.text)
     }
 }

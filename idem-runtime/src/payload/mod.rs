@@ -44,6 +44,14 @@ impl Payload {
         }
     }
 
+    /// Whether it is an `Err`, or a response of 400 or above.
+    pub(crate) fn is_failure(&self) -> bool {
+        match &self.start {
+            Start::Kind([kind]) => matches!(*kind, ERR | ERR_UNKEPT),
+            Start::Response(start) => status(start).is_some_and(|status| status >= 400),
+        }
+    }
+
     /// A function's `Ok` or `Err`. With no `json`, or more than `limit`, it says only which it was.
     pub(crate) fn of_json(is_ok: bool, json: Option<Vec<u8>>, limit: usize) -> Self {
         let json = json.filter(|json| json.len() <= limit);
@@ -87,17 +95,25 @@ fn refusal(id: Id, payload: &[u8]) -> Error {
     }
 }
 
-/// For an operator: how the body finished, and its JSON, bytes or HTTP body if that was kept.
-pub(crate) fn describe(payload: Bytes) -> Option<(String, Option<Bytes>)> {
-    let (outcome, is_kept) = match *payload.first()? {
-        OK | BYTES => ("ok", true),
-        ERR => ("err", true),
-        OK_UNKEPT => ("ok", false),
-        ERR_UNKEPT => ("err", false),
+fn status(response: &[u8]) -> Option<u16> {
+    Some(u16::from_be_bytes(*response.get(1..)?.first_chunk()?))
+}
+
+/// For an operator: how the body finished. The first three bytes of `payload` are enough.
+pub(crate) fn outcome(payload: &[u8]) -> Option<String> {
+    match *payload.first()? {
+        OK | OK_UNKEPT | BYTES => Some("ok".to_owned()),
+        ERR | ERR_UNKEPT => Some("err".to_owned()),
+        _ => status(payload).map(|status| status.to_string()),
+    }
+}
+
+/// For an operator: the JSON, the bytes or the HTTP body, if that was kept.
+pub(crate) fn body(payload: Bytes) -> Option<Bytes> {
+    match *payload.first()? {
+        OK | ERR | BYTES => Some(payload.slice(1..)),
         #[cfg(feature = "http")]
-        _ => return response::describe(payload),
-        #[cfg(not(feature = "http"))]
-        _ => return None,
-    };
-    Some((outcome.to_owned(), is_kept.then(|| payload.slice(1..))))
+        response::RECORDED | response::WITH_TRAILERS => response::body(payload),
+        _ => None,
+    }
 }

@@ -15,9 +15,9 @@ use crate::{Error, Id};
 /// The header that marks a replayed response, with the value `true`.
 pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
-const RECORDED: u8 = 1;
+pub(super) const RECORDED: u8 = 1;
 const UNRECORDED: u8 = 2;
-const WITH_TRAILERS: u8 = 7;
+pub(super) const WITH_TRAILERS: u8 = 7;
 const UNRENDERED: u8 = 8;
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
@@ -174,10 +174,8 @@ pub(crate) fn replay(id: Id, payload: Bytes) -> Result<Response, Error> {
     Ok(response)
 }
 
-pub(super) fn describe(payload: Bytes) -> Option<(String, Option<Bytes>)> {
-    let (status, stored) = decode(payload)?;
-    let body = if let Stored::Whole { body, .. } = stored { Some(body) } else { None };
-    Some((status.as_str().to_owned(), body))
+pub(super) fn body(payload: Bytes) -> Option<Bytes> {
+    if let Stored::Whole { body, .. } = decode(payload)?.1 { Some(body) } else { None }
 }
 
 /// What a payload has besides its status.

@@ -42,6 +42,7 @@ use crate::Id;
 pub struct BoxedStore {
     store: Arc<dyn DynStore>,
     answers_at_once: bool,
+    needs_encryption: bool,
 }
 
 impl BoxedStore {
@@ -49,9 +50,11 @@ impl BoxedStore {
     pub fn new(store: impl Store) -> Self {
         match (&store as &dyn Any).downcast_ref::<Self>() {
             Some(boxed) => boxed.clone(),
-            None => {
-                Self { answers_at_once: store.answers_at_once(), store: Arc::new(Erased(store)) }
-            }
+            None => Self {
+                answers_at_once: store.answers_at_once(),
+                needs_encryption: store.needs_encryption(),
+                store: Arc::new(Erased(store)),
+            },
         }
     }
 
@@ -92,6 +95,10 @@ impl Store for BoxedStore {
 
     fn max_value_size(&self) -> usize {
         self.store.max_value_size()
+    }
+
+    fn needs_encryption(&self) -> bool {
+        self.needs_encryption
     }
 
     fn answers_at_once(&self) -> bool {

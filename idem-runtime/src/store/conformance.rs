@@ -17,6 +17,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{join_all, poll_immediate};
 
+use super::inspector::Listed;
 use super::{Entry, FailureKind, Store, Write};
 use crate::Id;
 
@@ -296,12 +297,17 @@ impl<S: Store> Probe<S> {
     async fn a_scan_lists_every_live_id(&self) {
         let Some(inspector) = self.0.inspector() else { return };
         let mut unlisted: HashSet<_> = (0..1500).map(|_| fresh()).collect();
-        join_all(unlisted.iter().map(|id| self.write(Write::claim(*id, "a", LONG)))).await;
+        join_all(unlisted.iter().map(|id| self.write(Write::claim(*id, pattern(*id, 100), LONG))))
+            .await;
         let mut after = None;
         loop {
-            let page = inspector.scan(after.clone()).await.expect("a scan must succeed");
-            for id in &page.ids {
-                unlisted.remove(id);
+            let page = inspector.scan(after.clone(), 40).await.expect("a scan must succeed");
+            for Listed { id, head, size, expires_in } in &page.records {
+                if unlisted.remove(id) {
+                    let is_start = head.len() >= 40 && pattern(*id, 100).starts_with(head);
+                    assert!(is_start && *size == 100, "a scan gives each value's start and size");
+                    assert!((LONG / 2..=LONG).contains(expires_in), "a scan gives the time left");
+                }
             }
             assert!(page.next.is_none() || page.next != after, "a scan moves on");
             let Some(next) = page.next else { break };

@@ -51,6 +51,10 @@ impl StoreError {
         Self::new(cause, FailureKind::Permanent, false)
     }
 
+    pub(crate) fn cannot_list() -> Self {
+        Self::permanent("this store cannot list its records")
+    }
+
     pub(crate) fn new(cause: impl Into<BoxError>, kind: FailureKind, uncertain: bool) -> Self {
         Self { cause: cause.into().into(), kind, uncertain }
     }

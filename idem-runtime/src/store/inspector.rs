@@ -1,16 +1,19 @@
-//! What `idem list` and `idem check` need of a store. No call of a handler or function does.
+//! What an operator's commands need of a store. No call of a handler or function does.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Reply;
+use super::{Entry, Reply};
 use crate::Id;
 
 /// A store that can list its records, and report on its own safety.
 pub trait Inspector: Send + Sync {
-    /// Lists some ids, starting where the page that gave `after` ended.
+    /// Lists some records, starting where the page that gave `after` ended. Of each value it gives at
+    /// least the first `head` bytes, or all of a shorter one.
     ///
-    /// Together the pages have every id that stays live. They may repeat ids, and include expired ones.
-    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page>;
+    /// Together the pages have every record that stays live. They may repeat one.
+    fn scan(&self, after: Option<Bytes>, head: usize) -> Reply<'_, Page>;
 
     /// Says how fit the store is to keep the promise.
     fn check(&self) -> Reply<'_, Vec<Finding>>;
@@ -18,11 +21,45 @@ pub trait Inspector: Send + Sync {
 
 /// Part of an [`Inspector::scan`].
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Page {
-    /// The ids found. There may be none, even if more pages follow.
-    pub ids: Vec<Id>,
+    /// The records found. There may be none, even if more pages follow.
+    pub records: Vec<Listed>,
     /// Where the next page starts, if there is one.
     pub next: Option<Bytes>,
+}
+
+impl Page {
+    /// A page with these fields.
+    pub fn new(records: Vec<Listed>, next: Option<Bytes>) -> Self {
+        Self { records, next }
+    }
+}
+
+/// A live record in a [`Page`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listed {
+    /// Its id.
+    pub id: Id,
+    /// The start of its value.
+    pub head: Bytes,
+    /// The size of its whole value, in bytes.
+    pub size: usize,
+    /// How long it has left, by the store's clock.
+    pub expires_in: Duration,
+}
+
+impl Listed {
+    /// A record with these fields.
+    pub fn new(id: Id, head: Bytes, size: usize, expires_in: Duration) -> Self {
+        Self { id, head, size, expires_in }
+    }
+
+    /// A record that has been read whole.
+    pub fn whole(id: Id, Entry { value, expires_in }: Entry) -> Self {
+        Self { id, size: value.len(), head: value, expires_in }
+    }
 }
 
 /// One result of an [`Inspector::check`].

@@ -24,13 +24,13 @@ pub(crate) use self::error::BoxError;
 pub use self::error::{FailureKind, SetupError, StoreError};
 use self::inspector::Inspector;
 use self::transaction::Transactions;
-pub use crate::backends::connect;
 #[cfg(feature = "moka")]
 pub use crate::backends::memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use crate::backends::redis::{RedisBuilder, RedisStore};
 #[cfg(feature = "sql-client")]
 pub use crate::backends::sql::{SqlStore, client as sql_client};
+pub use crate::backends::{connect, connect_existing};
 
 /// A map from ids to bytes that expire, with one atomic conditional write.
 ///
@@ -61,6 +61,12 @@ pub trait Store: Send + Sync + 'static {
     /// Whether other processes can see the records.
     fn is_shared(&self) -> bool {
         self.wrapped().is_none_or(Store::is_shared)
+    }
+
+    /// Whether results are encrypted before the store gets them. Give `false` only if the records never
+    /// leave this process's memory.
+    fn needs_encryption(&self) -> bool {
+        true
     }
 
     /// The largest value that the store takes, in bytes. It must be at least 4 KiB. idem records a
@@ -108,6 +114,10 @@ impl<S: Store> Store for Arc<S> {
 
     fn is_shared(&self) -> bool {
         S::is_shared(self)
+    }
+
+    fn needs_encryption(&self) -> bool {
+        S::needs_encryption(self)
     }
 
     fn max_value_size(&self) -> usize {

@@ -9,7 +9,7 @@ use axum::http::{Request, StatusCode};
 use axum::routing::post;
 use axum::{Json, Router};
 use idem_runtime::store::{MemoryStore, Store, Write};
-use idem_runtime::{Attempt, Idempotency, idempotent};
+use idem_runtime::{Attempt, Idempotency, Secrets, idempotent};
 use idem_tests::client::Reply;
 use idem_tests::hooked::Hooked;
 use tower::ServiceExt;
@@ -17,6 +17,7 @@ use tower::ServiceExt;
 const ID: &str = "deba1f48ff366c9cc011d76a8d431b48";
 const CALLER: &str = "6f670ed03366f5a35f610c0c4e5ce9fc";
 const JSON_FINGERPRINT: &str = "1b5cedc2a3b5c694ecfd0ae7717dd989";
+const KEY_TAG: &str = "f8aa43fcbf54b7b5";
 const FORMAT_1_CALLER: &str = "e340e88f4dc267775898fa5a003a9d91";
 const FORMAT_1_JSON_FINGERPRINT: &str = "fbf8b74c806bf0ccc90d8c269435c450";
 /// Recorded; status 201; two headers, `content-type: application/json` and `x: 1`; then the body.
@@ -77,17 +78,45 @@ const JSON: &str = r#"{"b": [1.50, "\u00e9\n"], "a": null}"#;
 #[tokio::test]
 async fn a_claim_and_a_result() {
     let [id, claim, record] = written(PATH, "application/json", JSON).await;
-    let owner = &claim[70..102];
-    let operation = hex::encode("POST /orders/{}/pay");
+    let header = header(&claim[70..78]);
+    let owner = &claim[4 + header.len()..][..32];
     let seed = format!("{FORMAT_1_CALLER}{FORMAT_1_JSON_FINGERPRINT}");
     assert_eq!(id, ID);
-    assert_eq!(
-        claim,
-        format!(
-            "020101{CALLER}{JSON_FINGERPRINT}{owner}000000000000000100000000001b774000{seed}{operation}"
-        )
-    );
-    assert_eq!(record, format!("020200{CALLER}{JSON_FINGERPRINT}{}", payload()));
+    assert_eq!(claim, format!("0201{header}{owner}000000000000000100000000001b77400020{seed}"));
+    assert_eq!(record, format!("0202{header}{}", payload()));
+}
+
+/// Without protection, and for a body that may have steps.
+fn header(started: &str) -> String {
+    format!(
+        "10{CALLER}{JSON_FINGERPRINT}{started}{KEY_TAG}13{}",
+        hex::encode("POST /orders/{}/pay")
+    )
+}
+
+#[tokio::test]
+async fn an_encrypted_result_replays() {
+    let secrets: Secrets = "7:0123456789abcdef0123456789abcdef".parse().unwrap();
+    for record in [
+        "020211fedffeaa3536510560f99da7761661c8c461580bde4c7555ea6b6797c09423a16b49d200f8aa43fcbf54b7b513504f5354202f6f72646572732f7b7d2f70617900010203040506072824a834e602dcc007bae69299006f84413e45dca0dc0148959633996f9ebf737e3736f505e9aacf7ff5f6796a774fbe984a4222b80aeb549adec891087819f7453e80b20a",
+        "0202132e9391f28c5de44e5d19c8913018e4ecdfe27d42071df53ac63737088c3c305107a4de5e6b49d200e888d3b4e06b6db313504f5354202f6f72646572732f7b7d2f706179000102030405060796aa6dc1a035c7463e51e86aa7d0803b17d2e6334c4405e8884bfedc2f4f8db9f90432212e25fb442b91faba1306e954055838a667352d5f74e076cdb1c033e56ede483361",
+    ] {
+        let store = MemoryStore::new();
+        let write = Write::claim(
+            ID.parse().unwrap(),
+            hex::decode(record).unwrap(),
+            Duration::from_secs(600),
+        );
+        store.write(write).await.unwrap();
+        let idem = Idempotency::new(store).secrets(secrets.clone());
+        let reply = send(idem.clone(), PATH, "application/json", JSON).await;
+        assert_eq!(
+            (reply.is_replay(), reply.status, reply.json()),
+            (true, 201, DERIVED_KEY.into())
+        );
+        let mut scan = idem.scan().key("k1").unwrap();
+        assert_eq!(scan.next_page().await.unwrap().unwrap().len(), 1);
+    }
 }
 
 #[tokio::test]
@@ -95,7 +124,7 @@ async fn a_stored_result_replays_by_the_rules_of_its_format() {
     let respelled = r#"{"b": [1.5, "é\n"], "a": null}"#;
     for (start, takes_respelled) in [
         (format!("0102{FORMAT_1_CALLER}{FORMAT_1_JSON_FINGERPRINT}"), false),
-        (format!("020200{CALLER}{JSON_FINGERPRINT}"), true),
+        (format!("0202{}", header("00000001")), true),
     ] {
         let record = start + &payload();
         let reply = answer(ID, &record, PATH, "application/json", JSON).await;
@@ -153,8 +182,8 @@ async fn a_named_operation() {
 async fn expressions_and_a_freed_key() {
     let [id, claim, record] = written("/refund", "text/plain", "hi").await;
     assert_eq!(id, "ed60aec532174c749464ef894a79a7f8");
-    assert_eq!(&claim[..70], format!("020100{:032}4f27178b2c998a11986fd1086f137b27", 0));
-    assert_eq!(record, format!("0103{}0000000000000001", &claim[70..102]));
+    assert_eq!(&claim[..70], format!("020104{:032}4f27178b2c998a11986fd1086f137b27", 0));
+    assert_eq!(record, format!("0103{}0000000000000001", &claim[124..156]));
 
     let record = format!("0102{:032}ba5167aa256949f7013fd0aee3dbf639{}", 0, payload());
     assert!(answer(&id, &record, "/refund", "text/plain", "hi").await.is_replay());

@@ -374,13 +374,10 @@ async fn golden_vectors() {
     let (store, idem) = Hooked::over(MemoryStore::new());
     let written = || (store.last_write().id.to_string(), hex::encode(store.last_write().value));
     idem.operation("ship").fingerprint(&ORDER).once(&1, async { 7 }).await.unwrap();
-    assert_eq!(
-        written(),
-        (
-            "2dd53f3f79307740beeb2c4283945f01".into(),
-            format!("020200{:032}519e6c7aec8f9a3b056e946fb04ac0780337", 0)
-        )
-    );
+    let (id, record) = written();
+    assert_eq!(id, "2dd53f3f79307740beeb2c4283945f01");
+    assert_eq!(record[..70], format!("020200{:032}519e6c7aec8f9a3b056e946fb04ac078", 0));
+    assert_eq!(record[94..], format!("04{}0337", hex::encode("ship")));
     let Write { id, value, keep, .. } = store.last_write();
     let format_1 = hex::decode(format!("0102{:032}e7610715b32c95a941631d0c6bb166e60338", 0));
     store.write(Write::replace(id, value, format_1.unwrap(), keep)).await.unwrap();

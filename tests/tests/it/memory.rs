@@ -132,7 +132,7 @@ async fn a_rewritten_value_is_listed_once_and_never_reads_as_an_earlier_one() {
                 break;
             }
         }
-        let ids = store.inspector().unwrap().scan(None).await.unwrap().ids;
-        assert_eq!(ids.iter().filter(|listed| **listed == id).count(), 1);
+        let ids = store.inspector().unwrap().scan(None, 0).await.unwrap().records;
+        assert_eq!(ids.iter().filter(|listed| listed.id == id).count(), 1);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::MAX_ROWS;
 use crate::SetupError;
 
 /// Gives `client` on a direct connection to Postgres. sqlx sends this setting when it connects, and
@@ -174,16 +175,26 @@ impl Statements {
         )
     }
 
-    /// Takes an id to start after. Gives a page of ids.
-    pub(super) fn page(&self, only_expired: bool) -> String {
+    /// Takes an id to start after. Gives the id, the first `head` bytes, the size and the time left of a
+    /// page of rows, expired or not.
+    pub(super) fn page(&self, head: usize) -> String {
         let table = &self.table;
         let now = self.dialect.now();
-        let rest = if only_expired {
-            format!("AND expires_at <= {now} ORDER BY expires_at")
-        } else {
-            "ORDER BY id".into()
-        };
-        format!("SELECT id FROM {table} WHERE id > ? {rest} LIMIT {}", super::MAX_ROWS)
+        let head = head.clamp(1, 1 << 30);
+        let integer = if self.dialect == Dialect::MySql { "SIGNED" } else { "BIGINT" };
+        format!(
+            "SELECT id, SUBSTR(value, 1, {head}), CAST(LENGTH(value) AS {integer}), expires_at - {now} \
+             FROM {table} WHERE id > ? ORDER BY id LIMIT {MAX_ROWS}"
+        )
+    }
+
+    /// Gives a page of the ids whose rows have expired.
+    pub(super) fn expired(&self) -> String {
+        let table = &self.table;
+        let now = self.dialect.now();
+        format!(
+            "SELECT id FROM {table} WHERE expires_at <= {now} ORDER BY expires_at LIMIT {MAX_ROWS}"
+        )
     }
 
     /// Takes ids, and deletes those rows that have expired.

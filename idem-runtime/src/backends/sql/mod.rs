@@ -27,6 +27,7 @@ use self::rows::{RowCall, RowResult};
 use self::table::Table;
 use super::background;
 use super::queue::{self, Batch, Batches, Queue};
+use super::url::Upkeep;
 use crate::Id;
 use crate::store::inspector::{Finding, Inspector, Page};
 use crate::store::transaction::Transactions;
@@ -56,14 +57,16 @@ pub struct SqlStore<C> {
 }
 
 impl<C> SqlStore<C> {
-    fn start(table: Table) -> Self {
+    fn start(table: Table, upkeep: Upkeep) -> Self {
         let table = Arc::new(table);
         let (queue, batches) = queue::new(table.lanes(), MAX_ROWS, |call| match call {
             RowCall::Write(write) => write.value.len(),
             RowCall::Read(_) => 0,
         });
         background::spawn((Arc::clone(&table), batches), serve);
-        background::spawn(Arc::downgrade(&table), purge_forever);
+        if upkeep == Upkeep::Done {
+            background::spawn(Arc::downgrade(&table), purge_forever);
+        }
         Self { table, queue: Arc::new(queue), client: PhantomData }
     }
 
@@ -165,12 +168,8 @@ impl<C: 'static> Store for SqlStore<C> {
 }
 
 impl<C> Inspector for SqlStore<C> {
-    fn scan(&self, after: Option<Bytes>) -> Reply<'_, Page> {
-        Box::pin(async {
-            let ids = self.table.ids(&after.unwrap_or_default(), false).await?;
-            let next = ids.get(MAX_ROWS - 1).map(|last| Bytes::copy_from_slice(last.as_bytes()));
-            Ok(Page { ids, next })
-        })
+    fn scan(&self, after: Option<Bytes>, head: usize) -> Reply<'_, Page> {
+        Box::pin(self.table.page(after.unwrap_or_default(), head))
     }
 
     fn check(&self) -> Reply<'_, Vec<Finding>> {

@@ -9,6 +9,7 @@ use super::dialect::Statements;
 use super::role::Role;
 use super::table::Table;
 use crate::SetupError;
+use crate::backends::url::Upkeep;
 use crate::store::{BoxError, StoreError, usage};
 
 pub(super) fn failed(cause: impl Into<BoxError>) -> SetupError {
@@ -24,7 +25,17 @@ impl<C: Client> SqlStore<C> {
     /// The database is unreachable, or the table is missing and cannot be created, or `prefix` is not a
     /// plain lower-case identifier, or a call has already used the built-in store.
     pub async fn with_client(client: C, prefix: &str) -> Result<Self, SetupError> {
-        let connections = Connections::new(Box::new(client));
+        Self::open_table(Box::new(client), prefix, Upkeep::Done).await
+    }
+}
+
+impl<C> SqlStore<C> {
+    pub(super) async fn open_table(
+        client: Box<dyn Client>,
+        prefix: &str,
+        upkeep: Upkeep,
+    ) -> Result<Self, SetupError> {
+        let connections = Connections::new(client);
         let mut lease = connections.acquire().await.map_err(failed)?;
         let connection = lease.connection();
         let mut sql = Statements::new(connection.dialect(), prefix)?;
@@ -32,6 +43,13 @@ impl<C: Client> SqlStore<C> {
         let look = format!("SELECT id, value, expires_at FROM {} WHERE 1 = 0", sql.table);
         let mut failures = Vec::new();
         while let Err(missing) = connection.script(look.clone()).await {
+            if upkeep == Upkeep::LeftToOthers {
+                let cause = BoxError::from(missing);
+                return Err(failed(format!(
+                    "cannot read the table {}; is its `prefix` right? {cause}",
+                    sql.name
+                )));
+            }
             if failures.len() == 5 {
                 return Err(failed(failures.into_iter().flatten().next().unwrap_or(missing)));
             }
@@ -46,6 +64,6 @@ impl<C: Client> SqlStore<C> {
         let role = Role::current(&mut lease.session(&sql)).await.map_err(failed)?;
         connections.release(lease, &Ok(()));
         usage::open_shared()?;
-        Ok(Self::start(Table::new(connections, sql, role)))
+        Ok(Self::start(Table::new(connections, sql, role), upkeep))
     }
 }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::client::{Argument, Cell, Column, Connection, SqlError, SqlResult, Statement};
 use super::dialect::{Dialect, POOLED_BEGIN, Statements};
 use crate::Id;
+use crate::store::inspector::Listed;
 use crate::store::{Entry, StoreError, Write};
 
 /// The rows that exist. One that has expired has no time left.
@@ -87,6 +88,17 @@ impl Session<'_> {
         let cells =
             self.fetch(statement.giving(&[Column::Bytes, Column::Bytes, Column::Int])).await?;
         rows(cells).map(|[key, value, left]| Ok((id(key)?, entry(value, left)?))).collect()
+    }
+
+    /// A page of rows, expired or not.
+    pub(super) async fn page(&mut self, after: &[u8], head: usize) -> SqlResult<Vec<Listed>> {
+        let statement = Statement::new(self.sql.page(head), [Argument::Bytes(after)]);
+        let columns = &[Column::Bytes, Column::Bytes, Column::Int, Column::Int];
+        let listed = |[key, head, size, left]: [Cell; 4]| {
+            let Entry { value, expires_in } = entry(head, left)?;
+            Ok(Listed::new(id(key)?, value, number(size)? as usize, expires_in))
+        };
+        rows(self.fetch(statement.giving(columns)).await?).map(listed).collect()
     }
 
     /// Runs an `update` if `replaces`, or else an `insert`.

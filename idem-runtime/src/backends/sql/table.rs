@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -16,7 +17,7 @@ use super::rows::{self, Pending, RowCall, RowResult};
 use super::session::{Applied, Session};
 use super::{LANES, MAX_ROWS};
 use crate::Id;
-use crate::store::inspector::Finding;
+use crate::store::inspector::{Finding, Page};
 use crate::store::{Entry, StoreError, Write};
 
 /// How long a statement or a batch may take before its connection is closed.
@@ -129,18 +130,22 @@ impl Table {
         selected.await
     }
 
-    pub(super) async fn ids(
-        &self,
-        after: &[u8],
-        only_expired: bool,
-    ) -> Result<Vec<Id>, StoreError> {
+    pub(super) async fn page(&self, mut after: Bytes, head: usize) -> Result<Page, StoreError> {
         let _place = self.lone_statements.acquire().await;
-        let mut after = after.to_vec();
-        let ids = self.run(&mut after, |mut session, after| {
-            Box::pin(async move {
-                let sql = session.sql.page(only_expired);
-                session.ids(Statement::new(sql, [Argument::Bytes(after)])).await
-            })
+        let rows = self.run(&mut after, |mut session, after| {
+            Box::pin(async move { session.page(after, head).await })
+        });
+        let mut records = rows.await?.map_err(unapplied)?;
+        let next = records.get(MAX_ROWS - 1).map(|last| Bytes::copy_from_slice(last.id.as_bytes()));
+        records.retain(|record| !record.expires_in.is_zero());
+        Ok(Page::new(records, next))
+    }
+
+    async fn expired(&self) -> Result<Vec<Id>, StoreError> {
+        let _place = self.lone_statements.acquire().await;
+        let mut sql = self.sql.expired();
+        let ids = self.run(&mut sql, |mut session, sql| {
+            Box::pin(async move { session.ids(Statement::new(sql.clone(), [])).await })
         });
         ids.await?.map_err(unapplied)
     }
@@ -148,7 +153,7 @@ impl Table {
     pub(super) async fn purge(&self) -> Result<u64, StoreError> {
         let mut purged = 0;
         loop {
-            let mut ids = self.ids(&[], true).await?;
+            let mut ids = self.expired().await?;
             if ids.is_empty() {
                 return Ok(purged);
             }

@@ -5,7 +5,6 @@ pub(crate) mod driver;
 mod url;
 
 use std::any::{Any, TypeId};
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -20,6 +19,7 @@ use self::driver::{ConnectOptions, Database, Driver, Query};
 use super::client::{Cell, Client, Column, Connection, Dialect, SqlError, SqlReply, Statement};
 use super::{MAX_OWN_CONNECTIONS, SqlStore};
 use crate::SetupError;
+use crate::backends::url::Upkeep;
 
 const PREFIX: &str = "idem_";
 
@@ -47,8 +47,7 @@ impl<DB: Database> SqlStore<DB> {
     ///
     /// As for `open`, or `prefix` is not a plain lower-case identifier.
     pub async fn with_prefix(pool: Pool<DB>, prefix: &str) -> Result<Self, SetupError> {
-        let SqlStore { table, queue, .. } = SqlStore::with_client(Pools::new(pool), prefix).await?;
-        Ok(Self { table, queue, client: PhantomData })
+        Self::open_table(Box::new(Pools::new(pool)), prefix, Upkeep::Done).await
     }
 }
 

@@ -7,12 +7,12 @@ use sqlx::Connection;
 use sqlx::pool::PoolOptions;
 
 use super::driver::Database;
-use super::{PREFIX, Sqlx};
+use super::{PREFIX, Pools, Sqlx};
 use crate::SetupError;
 use crate::backends::sql::open::failed;
 use crate::backends::sql::table::TIMEOUT;
 use crate::backends::sql::{SqlStore, connections};
-use crate::backends::url::{StoreUrl, invalid};
+use crate::backends::url::{StoreUrl, Upkeep, invalid};
 
 /// The parameters that sqlx reads. It would log any other, value and all.
 const DRIVER_SETTINGS: &str = "application_name cache charset collation dbname host hostaddr mode options \
@@ -49,7 +49,7 @@ impl<DB: Database> SqlStore<DB> {
             return Err(invalid("name a file, as in sqlite://idem.db, or write memory://"));
         }
         if is_sqlite && !query.iter().any(|pair| pair.starts_with("mode=")) {
-            query.push("mode=rwc");
+            query.push(if url.upkeep == Upkeep::Done { "mode=rwc" } else { "mode=rw" });
         }
         let has_stray_slash = !is_sqlite
             && url.address.rsplit_once('@').is_some_and(|(login, _)| login.contains('/'));
@@ -77,14 +77,16 @@ impl<DB: Database> SqlStore<DB> {
         if connections::is_pooled(&mut first).await.map_err(failed)? {
             options = DB::for_pooler(options);
         }
-        if is_sqlite {
+        if is_sqlite && url.upkeep == Upkeep::Done {
             // It fails only while another process does the same, and the setting is the file's.
             _ = DB::script(first.get_mut(), "PRAGMA journal_mode = WAL".to_owned()).await;
         }
         if let Sqlx::Own(first) = first {
             first.close().await.map_err(failed)?;
         }
-        let pool = PoolOptions::new().max_connections(connections.map_or(10, NonZeroU32::get));
-        Self::with_prefix(pool.connect_lazy_with(options), &prefix).await
+        let pool =
+            PoolOptions::<DB>::new().max_connections(connections.map_or(10, NonZeroU32::get));
+        Self::open_table(Box::new(Pools::new(pool.connect_lazy_with(options))), &prefix, url.upkeep)
+            .await
     }
 }
