@@ -2,6 +2,7 @@
 //!
 //! [`Idempotency::scan`] passes over every record, and [`Idempotency::record`] acts on one.
 
+mod copy;
 mod erase;
 mod inspected;
 mod record;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::Serialize;
 
+pub use self::copy::Copied;
 pub use self::erase::Erased;
 pub use self::inspected::{Inspected, State};
 pub use self::record::RecordRef;

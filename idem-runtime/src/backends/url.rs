@@ -43,6 +43,11 @@ pub(crate) struct StoreUrl<'a> {
 impl<'a> StoreUrl<'a> {
     pub(crate) fn parse(url: &'a str) -> Result<Self, SetupError> {
         let (scheme, rest) = url.trim().split_once("://").ok_or_else(unknown_scheme)?;
+        if rest.contains("->") && rest.contains("://") {
+            return Err(invalid(
+                "to move between stores, write `OLD -> NEW`, with a space on each side",
+            ));
+        }
         if rest.contains('#') {
             return Err(invalid("write `#` as %23"));
         }

@@ -5,9 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::backends::{connect, connect_existing};
 use crate::call::ambient;
 use crate::engine::Engine;
-use crate::store::{Store, usage};
+use crate::store::{BoxedStore, MovingStore, Store, usage};
 use crate::{Error, Limits, Secrets, SetupError};
 
 /// A store, and the settings for the calls that use it. Clones share both.
@@ -53,14 +54,35 @@ impl Idempotency {
 
     /// Opens the store at `url`, and checks that it can keep the promise.
     ///
-    /// The guide lists [the URLs and their settings](crate::guide::stores#urls).
+    /// The guide lists [the URLs and their settings](crate::guide::stores#urls). Two of them, as in
+    /// `OLD -> NEW`, make a [`MovingStore`].
     ///
     /// # Errors
     ///
     /// The URL is malformed, or the server is unreachable or unsuitable, or a call has already
     /// used the built-in store.
     pub async fn connect(url: &str) -> Result<Self, SetupError> {
-        crate::backends::connect(url).await.map(Self::new)
+        Self::open(url, connect).await
+    }
+
+    /// Like [`connect`](Self::connect), for looking into a store that a service keeps. It creates no file
+    /// and no table, and purges nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for `connect`, or the table is missing.
+    pub async fn connect_existing(url: &str) -> Result<Self, SetupError> {
+        Self::open(url, connect_existing).await
+    }
+
+    async fn open<'u, F: Future<Output = Result<BoxedStore, SetupError>>>(
+        url: &'u str,
+        open: impl Fn(&'u str) -> F,
+    ) -> Result<Self, SetupError> {
+        Ok(match url.split_once(" -> ") {
+            Some((old, new)) => Self::new(MovingStore::new(open(old).await?, open(new).await?)),
+            None => Self::new(open(url).await?),
+        })
     }
 
     /// Makes this the store of every call in the process that has no other.

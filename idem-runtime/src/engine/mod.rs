@@ -12,6 +12,7 @@ mod lease_keeper;
 pub(crate) mod limits;
 mod lock;
 mod lock_queue;
+mod moving;
 mod protection;
 mod record;
 mod secrets;
@@ -35,6 +36,8 @@ pub(crate) use self::lease_keeper::LeaseKeeper;
 pub use self::limits::Limits;
 pub(crate) use self::lock::Lock;
 use self::lock_queue::LockQueues;
+pub use self::moving::MovingStore;
+pub(crate) use self::moving::Standing;
 pub(crate) use self::protection::{Protection, Protector};
 pub(crate) use self::record::{
     ClaimRecord, Format, Front, Header, Kept, Record, Request, Seed, Stage, decrypt_payload,

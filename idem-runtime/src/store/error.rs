@@ -60,7 +60,6 @@ impl StoreError {
     }
 
     /// The same failure, of a call that an earlier try may have carried out.
-    #[cfg(feature = "sql-client")]
     pub(crate) fn into_uncertain(self) -> Self {
         Self { uncertain: true, ..self }
     }

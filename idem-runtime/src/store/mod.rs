@@ -31,6 +31,7 @@ pub use crate::backends::redis::{RedisBuilder, RedisStore};
 #[cfg(feature = "sql-client")]
 pub use crate::backends::sql::{SqlStore, client as sql_client};
 pub use crate::backends::{connect, connect_existing};
+pub use crate::engine::MovingStore;
 
 /// A map from ids to bytes that expire, with one atomic conditional write.
 ///
