@@ -6,8 +6,8 @@ use bytes::Bytes;
 
 use crate::Id;
 use crate::engine::{
-    ClaimRecord, Details, Front, Kept, MissingSecret, Protection, Protector, Record, Secrets,
-    Stage, decrypt_payload,
+    Cipher, ClaimRecord, Details, Front, Kept, MissingSecret, Protection, Protector, Record,
+    Secrets, Stage, decrypt_payload,
 };
 use crate::identity::RecordSecret;
 use crate::payload;
@@ -116,25 +116,13 @@ impl Inspected {
                 None => State::Unreadable,
                 Some(Record::Freed { .. }) => State::Free,
                 Some(Record::Claim(claim)) => claim_state(claim, listed.expires_in),
-                Some(Record::Result { kept, payload, .. }) => {
+                Some(Record::Result { header, kept, payload }) => {
                     let protector = protector.ok().filter(|_| listed.head.len() == listed.size);
-                    let cipher = protector.and_then(|protector| match (kept, protection) {
-                        (Kept::KeylessPayload, _) | (_, Protection::None) => {
-                            Some(protector.keyless_cipher())
-                        }
-                        _ => secret.map(|secret| protector.cipher(secret)),
+                    let cipher = protector.and_then(|protector| match kept {
+                        Kept::KeylessPayload => Some(protector.keyless_cipher()),
+                        _ => protector.cipher_if_known(secret),
                     });
-                    match (kept, payload, cipher) {
-                        (Kept::Withheld, ..) => State::done("withheld"),
-                        (Kept::Erased, ..) => State::done("erased"),
-                        (_, [], _) => State::done("not kept"),
-                        (_, _, Some(cipher)) => {
-                            result_state(decrypt_payload(&listed.head, payload, &cipher))
-                        }
-                        _ if protection == Protection::None => payload::outcome(payload)
-                            .map_or(State::Unreadable, |outcome| State::done(&outcome)),
-                        _ => State::done("encrypted"),
-                    }
+                    result_state(&listed.head, header.protection, kept, payload, cipher)
                 }
             },
             operation: header.and_then(|header| text(header.operation)),
@@ -162,9 +150,25 @@ fn claim_state(claim: ClaimRecord<'_>, left: Duration) -> State {
     }
 }
 
-fn result_state(decrypted: Option<Bytes>) -> State {
-    let done = |payload: Bytes| {
-        Some(State::Done { outcome: payload::outcome(&payload)?, body: payload::body(payload) })
+/// `cipher` is there if `record` is whole, and can be decrypted.
+fn result_state(
+    record: &Bytes,
+    protection: Protection,
+    kept: Kept,
+    payload: &[u8],
+    cipher: Option<Cipher>,
+) -> State {
+    let state = match (kept, payload, cipher) {
+        (Kept::Withheld, ..) => Some(State::done("withheld")),
+        (Kept::Erased, ..) => Some(State::done("erased")),
+        (_, [], _) => Some(State::done("not kept")),
+        (_, _, Some(cipher)) => decrypt_payload(record, payload, &cipher).and_then(|payload| {
+            Some(State::Done { outcome: payload::outcome(&payload)?, body: payload::body(payload) })
+        }),
+        _ if protection == Protection::None => {
+            payload::outcome(payload).map(|outcome| State::done(&outcome))
+        }
+        _ => Some(State::done("encrypted")),
     };
-    decrypted.and_then(done).unwrap_or(State::Unreadable)
+    state.unwrap_or(State::Unreadable)
 }

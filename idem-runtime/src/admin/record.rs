@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Inspected, RepairError, Resolution, Whose};
 use crate::engine::limits::positive;
-use crate::engine::{Format, Front, Header, Kept, Protection, Protector, Record, Seed};
+use crate::engine::{Format, Front, Header, Kept, Protector, Record, Seed};
 use crate::identity::{RecordSecret, Scope, Value};
 use crate::payload::Payload;
 use crate::store::inspector::Listed;
@@ -178,10 +178,9 @@ impl RecordRef<'_> {
                 ));
             }
         };
-        let (kept, cipher) = match (self.secret(&entry, &protector)?, claim.header.protection) {
-            (Some(secret), _) => (Kept::Payload, protector.cipher(secret)),
-            (None, Protection::None) => (Kept::Payload, protector.keyless_cipher()),
-            (None, _) => (Kept::KeylessPayload, protector.keyless_cipher()),
+        let (kept, cipher) = match protector.cipher_if_known(self.secret(&entry, &protector)?) {
+            Some(cipher) => (Kept::Payload, cipher),
+            None => (Kept::KeylessPayload, protector.keyless_cipher()),
         };
         let result = claim.header.result(kept, &cipher, &payload.parts());
         self.replace(Write::replace(self.id, entry.value.clone(), result, claim.ttl)).await

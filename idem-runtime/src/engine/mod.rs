@@ -38,7 +38,7 @@ pub(crate) use self::lock::Lock;
 use self::lock_queue::LockQueues;
 pub use self::moving::MovingStore;
 pub(crate) use self::moving::Standing;
-pub(crate) use self::protection::{Protection, Protector};
+pub(crate) use self::protection::{Cipher, Protection, Protector};
 pub(crate) use self::record::{
     ClaimRecord, Format, Front, Header, Kept, Record, Request, Seed, Stage, decrypt_payload,
 };

@@ -75,6 +75,12 @@ impl Protector {
         Cipher { id: self.id, key }
     }
 
+    /// Like `cipher`, for an operator who may not have the record's secret.
+    pub(crate) fn cipher_if_known(&self, secret: Option<RecordSecret>) -> Option<Cipher> {
+        let unneeded = (self.protection == Protection::None).then_some(RecordSecret(ANY));
+        secret.or(unneeded).map(|secret| self.cipher(secret))
+    }
+
     /// For what is written or read without the client's key. With no secret it leaves that as it is.
     pub(crate) fn keyless_cipher(&self) -> Cipher {
         let key = self.secret.map(|_| self.hasher("keyless").field(self.id.as_bytes()).finish());
