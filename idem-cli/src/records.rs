@@ -1,144 +1,121 @@
-//! The commands that look at records and repair them.
-
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+//! The commands that look at one record, or repair it.
 
 use axum::http::{HeaderName, HeaderValue, StatusCode, header::CONTENT_TYPE};
 use axum::response::Response;
-use clap::{ArgGroup, Args, ValueEnum};
-use idem_runtime::admin::{self, Inspected, RepairError, Resolution, State, Whose};
-use idem_runtime::{Id, Idempotency};
+use clap::{ArgGroup, Args};
+use idem_runtime::admin::{RecordRef, Resolution, State, Whose};
+use idem_runtime::{Error, Id, Idempotency};
 use serde_json::{Value, json};
 
-use crate::{Failure, output};
-
-const COLUMNS: [&str; 6] = ["id", "state", "operation", "attempt", "outcome", "seconds_left"];
-
-fn row(record: &Inspected) -> Value {
-    let mut row = match &record.state {
-        State::Running { operation, attempt, .. } => {
-            json!({ "state": "running", "operation": operation, "attempt": attempt })
-        }
-        State::Unknown { operation, attempt, .. } => {
-            json!({ "state": "unknown", "operation": operation, "attempt": attempt })
-        }
-        State::Done { outcome, body, .. } => {
-            json!({ "state": "done", "outcome": outcome, "replayable": body.is_some() })
-        }
-        State::Free => json!({ "state": "free" }),
-        _ => json!({ "state": "unreadable" }),
-    };
-    row["id"] = record.id.to_string().into();
-    row["seconds_left"] = record.expires_in.as_secs().into();
-    row
-}
-
-pub async fn check(idem: &Idempotency, json: bool) -> Result<(), Failure> {
-    let findings = idem.check().await?;
-    let rows = findings.iter().map(
-        |found| json!({ "check": found.subject, "safe": found.is_safe, "detail": found.detail }),
-    );
-    output::print(&rows.collect::<Vec<_>>(), &["check", "safe", "detail"], json);
-    match findings.iter().all(|found| found.is_safe) {
-        true => Ok(()),
-        false => {
-            Err(Failure(1, "one fault could make a body run twice; see the fixes above".into()))
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct List {
-    /// The states to list
-    #[arg(long, value_delimiter = ',', default_value = "running,unknown,unreadable")]
-    state: Vec<Wanted>,
-}
-
-#[derive(Clone, ValueEnum)]
-enum Wanted {
-    Running,
-    Unknown,
-    Unreadable,
-    Done,
-    Free,
-}
-
-impl List {
-    pub async fn run(self, idem: &Idempotency, json: bool) -> Result<(), Failure> {
-        let wanted: Vec<_> = self.state.iter().filter_map(Wanted::to_possible_value).collect();
-        let mut scan = idem.scan();
-        let mut rows = BTreeMap::new();
-        let mut scanned = 0;
-        let mut told = Instant::now();
-        while let Some(page) = scan.next_page().await? {
-            scanned += page.len();
-            let found = page.iter().map(|record| (record.id, row(record)));
-            rows.extend(
-                found
-                    .filter(|(_, row)| wanted.iter().any(|state| row["state"] == state.get_name())),
-            );
-            if told.elapsed() > Duration::from_secs(1) {
-                eprintln!("idem: {scanned} records scanned, {} found so far", rows.len());
-                told = Instant::now();
-            }
-        }
-        output::print(&rows.into_values().collect::<Vec<_>>(), &COLUMNS, json);
-        Ok(())
-    }
-}
+use crate::store::{Ticker, report_unsearched};
+use crate::values::{self, parse_json};
+use crate::{Failure, output, rows};
 
 /// One record: by its id, or by operation, scope and key.
 #[derive(Args)]
-#[command(group(ArgGroup::new("any_key").args(["key", "key_json"]).requires("operation")))]
 pub struct Which {
-    /// The record's id, as its refusal or `idem list` gives it
-    #[arg(required_unless_present = "operation", conflicts_with = "operation")]
+    /// The record's id, as its refusal, `idem list` or `idem find` gives it
+    #[arg(conflicts_with = "operation")]
     id: Option<Id>,
     /// A `name`, a function's path, or a method and route such as 'POST /orders/{}/pay'
-    #[arg(long, requires_all = ["scope", "any_key"])]
-    operation: Option<String>,
-    /// `credentials`, `global`, or the scope's value as JSON, such as 7 or '"alice"'
-    #[arg(long, requires = "operation")]
-    scope: Option<String>,
-    /// The key, if it is text
     #[arg(long)]
+    operation: Option<String>,
+    /// `credentials`, `global`, or the scope's value: JSON, such as 7 or '"7"', or else text
+    #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
+    scope: Option<String>,
+    /// The client's key, if it is text. With an id it opens what is encrypted
+    #[arg(long, allow_hyphen_values = true)]
     key: Option<String>,
-    /// The key, if it is a number, tuple or struct, as JSON
-    #[arg(long, value_name = "JSON", value_parser = parse_json)]
+    /// The client's key, if it is a number, tuple or struct, as JSON
+    #[arg(long, value_name = "JSON", value_parser = parse_json, conflicts_with = "key")]
     key_json: Option<Value>,
-}
-
-fn parse_json(text: &str) -> serde_json::Result<Value> {
-    text.parse()
+    /// This step of the record's body, in place of the record
+    #[arg(long, value_name = "NAME")]
+    step: Option<String>,
 }
 
 impl Which {
-    fn id(&self) -> Result<Id, Failure> {
-        if let Some(id) = self.id {
-            return Ok(id);
-        }
-        let value;
-        let scope = match self.scope.as_deref().unwrap_or_default() {
-            "credentials" => Whose::Credentials,
-            "global" => Whose::Global,
-            other => {
-                value = parse_json(other).map_err(|_| {
-                    Failure::usage(
-                        "--scope is `credentials`, `global` or JSON; put text in double quotes",
-                    )
-                })?;
-                Whose::Value(&value)
+    fn record<'a>(&self, idem: &'a Idempotency) -> Result<RecordRef<'a>, Failure> {
+        let value = self.scope.as_deref().map(values::json_or_text);
+        let scope = match self.scope.as_deref() {
+            Some("credentials") => Some(Whose::Credentials),
+            Some("global") => Some(Whose::Global),
+            _ => value.as_ref().map(Whose::Value),
+        };
+        let key = self.key_json.clone().or_else(|| self.key.clone().map(Value::from));
+        let record = match (self.id, &self.operation, scope, key) {
+            (Some(id), _, scope, _) => self.opened(idem.record(id), scope),
+            (None, Some(operation), Some(scope), Some(key)) => {
+                idem.record_of(operation, scope, &key)
+            }
+            _ => {
+                return Err(Failure::usage(
+                    "name a record by its id, or by --operation, --scope and --key",
+                ));
             }
         };
-        let key = self.key_json.clone().unwrap_or_else(|| self.key.clone().into());
-        admin::id(self.operation.as_deref().unwrap_or_default(), scope, &key)
-            .map_err(Failure::usage)
+        let record = record.map_err(Failure::usage)?;
+        Ok(self.step.iter().fold(record, |record, step| record.step(step)))
+    }
+
+    fn opened<'a>(
+        &self,
+        record: RecordRef<'a>,
+        scope: Option<Whose<'_>>,
+    ) -> Result<RecordRef<'a>, Error> {
+        let mut keys =
+            self.key.iter().flat_map(|key| values::readings(key)).chain(self.key_json.clone());
+        let record = keys.try_fold(record, |record, key| record.with_key(&key))?;
+        scope.into_iter().try_fold(record, RecordRef::with_scope)
     }
 
     pub async fn forget(self, idem: &Idempotency, json: bool) -> Result<(), Failure> {
-        idem.forget(self.id()?).await?;
-        Show { which: self, body: false }.run(idem, json).await
+        let record = self.record(idem)?;
+        record.forget().await?;
+        print(&record, json).await
     }
+
+    /// Erases one record, or with a scope and no key, all of that scope's.
+    pub async fn erase(self, idem: &Idempotency, json: bool) -> Result<(), Failure> {
+        let mut unsearched = Ok(());
+        let erased = match (&self.scope, self.id, &self.key, &self.key_json, &self.step) {
+            (Some(scope), None, None, None, None)
+                if scope == "credentials" || scope == "global" =>
+            {
+                return Err(Failure::usage(
+                    "only a scope that is a value names one caller's records",
+                ));
+            }
+            (Some(scope), None, None, None, None) => {
+                let mut scan =
+                    idem.scan().scope(&values::json_or_text(scope)).map_err(Failure::usage)?;
+                let mut ticker = Ticker::default();
+                let erased = scan
+                    .erase(self.operation.as_deref(), |progress| ticker.scanned(progress))
+                    .await?;
+                unsearched = report_unsearched(scan.progress());
+                erased
+            }
+            _ => self.record(idem)?.erase().await?,
+        };
+        output::print(
+            &[json!({ "erased": erased.records, "running": erased.running })],
+            &["erased", "running"],
+            json,
+        );
+        match erased.running {
+            0 => unsearched,
+            _ => Err(Failure(
+                1,
+                "some bodies are still running; erase again once they have ended".into(),
+            )),
+        }
+    }
+}
+
+async fn print(record: &RecordRef<'_>, json: bool) -> Result<(), Failure> {
+    rows::print(&[rows::row(&record.inspect().await?)], json);
+    Ok(())
 }
 
 #[derive(Args)]
@@ -148,16 +125,34 @@ pub struct Show {
     /// Also print the stored body, which may hold personal data
     #[arg(long)]
     body: bool,
+    /// Also print the key that the body derives for this label, to look up at its provider
+    #[arg(long, value_name = "LABEL")]
+    derive: Option<String>,
 }
 
 impl Show {
     pub async fn run(self, idem: &Idempotency, json: bool) -> Result<(), Failure> {
-        let record = idem.inspect(self.which.id()?).await?.ok_or(RepairError::Missing)?;
-        let mut row = row(&record);
-        if let (true, State::Done { body: Some(body), .. }) = (self.body, &record.state) {
-            row["body"] = String::from_utf8_lossy(body).into();
+        let record = self.which.record(idem)?;
+        let inspected = record.inspect().await?;
+        let mut row = rows::row(&inspected);
+        if let Some(label) = &self.derive {
+            row["derived_key"] = record.derive_key(label).await?.into();
         }
-        output::print(std::slice::from_ref(&row), &COLUMNS, json);
+        if let State::Done { outcome, body, .. } = &inspected.state {
+            match body {
+                Some(body) if self.body => row["body"] = String::from_utf8_lossy(body).into(),
+                None if self.body && outcome == "encrypted" => {
+                    let fix = "the body is encrypted; give --key, and --scope if that is a value";
+                    return Err(Failure(1, fix.into()));
+                }
+                _ => {}
+            }
+            row["replayable"] = (body.is_some() || outcome == "encrypted").into();
+        }
+        rows::print(std::slice::from_ref(&row), json);
+        if let Some(key) = row["derived_key"].as_str().filter(|_| !json) {
+            output::line(&format!("\nderived key: {key}"));
+        }
         if let Some(body) = row["body"].as_str().filter(|_| !json) {
             std::iter::once("")
                 .chain(body.lines())
@@ -181,7 +176,7 @@ pub struct Resolve {
     /// A response header, as 'Name: value'. With a body, Content-Type defaults to application/json
     #[arg(long, conflicts_with = "value", value_parser = parse_header)]
     header: Vec<(HeaderName, HeaderValue)>,
-    /// For a function: its `Ok` value, as JSON
+    /// For a function or a step: its `Ok` value, as JSON
     #[arg(long, value_name = "JSON", value_parser = parse_json)]
     value: Option<Value>,
 }
@@ -206,11 +201,10 @@ impl Resolve {
                 .entry(CONTENT_TYPE)
                 .or_insert(HeaderValue::from_static("application/json"));
         }
-        idem.resolve(
-            self.which.id()?,
-            self.value.map_or(Resolution::Response(response), Resolution::Value),
-        )
-        .await?;
-        Show { which: self.which, body: false }.run(idem, json).await
+        let record = self.which.record(idem)?;
+        record
+            .resolve(self.value.map_or(Resolution::Response(response), Resolution::Value))
+            .await?;
+        print(&record, json).await
     }
 }

@@ -1,7 +1,9 @@
 //! The commands that look at records and repair them, as an operator runs them.
 
+use std::sync::{Arc, OnceLock};
+
 use axum::{Router, extract::State, routing::post};
-use idem_runtime::{Idempotency, Outcome, idempotent};
+use idem_runtime::{Attempt, Idempotency, Outcome, idempotent};
 use idem_tests::app::{World, serve};
 use idem_tests::client::Client;
 use idem_tests::sql::Database;
@@ -9,7 +11,12 @@ use serde_json::Value;
 
 /// The exit code, and all that was printed.
 async fn idem(store: &str, arguments: &[&str]) -> (i32, String) {
+    idem_with_secrets("", store, arguments).await
+}
+
+async fn idem_with_secrets(secrets: &str, store: &str, arguments: &[&str]) -> (i32, String) {
     let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_idem"));
+    command.env("IDEM_SECRETS", secrets);
     let output = command.args(arguments).env("IDEM_STORE", store).output().await.unwrap();
     let stderr = if output.status.success() { Vec::new() } else { output.stderr };
     (output.status.code().unwrap(), String::from_utf8([output.stdout, stderr].concat()).unwrap())
@@ -101,8 +108,101 @@ async fn an_operator_repairs(store: &str) {
 #[tokio::test]
 async fn on_sqlite() {
     let database = Database::sqlite().await;
-    assert_eq!(rows(&database.url, &["check"]).await.len(), 2);
+    for command in ["check", "list", "stats"] {
+        let (code, printed) = idem(&database.url, &[command]).await;
+        assert!(code == 4 && printed.contains("idem_records"), "{printed}");
+    }
+    assert_eq!(database.count("sqlite_master").await, 0);
     an_operator_repairs(&database.url).await;
+    assert_eq!(rows(&database.url, &["check"]).await.len(), 2);
+}
+
+#[cfg(feature = "servers")]
+#[tokio::test]
+async fn on_postgres_and_mysql() {
+    for database in [Database::postgres().await, Database::mysql().await] {
+        assert_eq!(idem(&database.url, &["list"]).await.0, 4);
+        an_operator_repairs(&database.url).await;
+    }
+}
+
+/// The manual's way from a customer's key to a resolved record, and on to erasing and copying it.
+#[tokio::test]
+async fn a_stuck_payment_is_resolved_in_three_commands() {
+    #[idempotent(scope = "ann@example.com".to_owned(), note = "order 17")]
+    async fn charge(sent: State<Arc<OnceLock<String>>>, attempt: Attempt) {
+        sent.get_or_init(|| attempt.derive_key("charge"));
+        panic!("this run is meant to panic");
+    }
+    let databases = [Database::sqlite().await, Database::sqlite().await];
+    let store = &databases[0].url;
+    let secrets = format!("1:{}", "hunter2".repeat(5));
+    let sent = Arc::new(OnceLock::new());
+    let start = async |store| {
+        let library = Idempotency::connect(store).await.unwrap().secrets(secrets.parse().unwrap());
+        let router =
+            Router::new().route("/pay", post(charge)).layer(library).with_state(Arc::clone(&sent));
+        Client::new(format!("http://127.0.0.1:{}", serve(router).await))
+    };
+    let client = start(store).await;
+    client
+        .post("/pay", "8e03978e")
+        .header("x-request-id", "req_1")
+        .await
+        .refused(500, "outcome_unknown");
+    let run = async |line: &str| {
+        let (code, printed) =
+            idem_with_secrets(&secrets, store, &Vec::from_iter(line.split(' '))).await;
+        assert_eq!(code, 0, "{line}: {printed}");
+        printed
+    };
+
+    let found = run("find --key 8e03978e").await;
+    assert!(
+        ["unknown", "POST /pay", "order 17", "req_1"].iter().all(|part| found.contains(part)),
+        "{found}"
+    );
+    let id = &found.lines().nth(1).unwrap()[..32];
+    assert!(
+        run(&format!("show {id} --key 8e03978e --derive charge"))
+            .await
+            .contains(sent.get().unwrap())
+    );
+    run(&format!("resolve {id} --key 8e03978e --status 201 --body 17")).await;
+    assert_eq!(client.post("/pay", "8e03978e").await.text(), "17");
+
+    let wrong = secrets.replace('2', "3");
+    for (secrets, arguments, code, text) in [
+        ("", &["find", "--key", "8e03978e"][..], 1, "secret 1 is needed"),
+        (&wrong, &["erase", "--scope", "ann@example.com"], 1, "another"),
+        (&wrong, &["forget", id], 1, "another"),
+        ("1:hunter2", &["list"], 2, "32 characters"),
+        (&secrets, &["show", id, "--body"], 1, "--key"),
+        (&secrets, &["find", "--key", "other"], 3, "no record"),
+        (&secrets, &["erase", "--scope", "global"], 2, "a value"),
+    ] {
+        let (exited, printed) = idem_with_secrets(secrets, store, arguments).await;
+        assert!(
+            exited == code && printed.contains(text) && !printed.contains("hunter"),
+            "{arguments:?}: {exited} {printed}"
+        );
+    }
+    assert!(
+        run(&format!("show {id} --key 8e03978e --scope ann@example.com --body"))
+            .await
+            .ends_with("\n17\n")
+    );
+
+    let target = &databases[1].url;
+    assert_eq!(rows(store, &["copy", "--to", target]).await[0]["written"], 1);
+    assert_eq!(start(target).await.post("/pay", "8e03978e").await.text(), "17");
+    assert!(run("erase --scope ann@example.com --json").await.contains(r#""erased":1"#));
+    client.post("/pay", "8e03978e").await.refused(410, "not_replayable");
+    let stats = &rows(store, &["stats"]).await[0];
+    assert_eq!(
+        (&stats["operation"], &stats["state"], &stats["count"]),
+        (&"POST /pay".into(), &"done".into(), &1.into())
+    );
 }
 
 #[cfg(feature = "servers")]

@@ -46,8 +46,13 @@ pub struct Node {
 
 impl Node {
     pub async fn start(binary: &str, store: &str, ledger: &Ledger) -> Self {
+        Self::with_secrets(binary, store, "none", ledger).await
+    }
+
+    pub async fn with_secrets(binary: &str, store: &str, secrets: &str, ledger: &Ledger) -> Self {
         let port = free_port();
         let mut command = Command::new(binary);
+        command.env("IDEM_SECRETS", secrets);
         command.args([store, &port.to_string()]).current_dir(ledger.0.path()).stderr(Stdio::null());
         let mut process = Process::start(command);
         process.listens(port).await;

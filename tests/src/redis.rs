@@ -13,7 +13,7 @@ use crate::{eventually, until};
 pub struct Redis {
     pub process: Process,
     pub port: u16,
-    _dir: TempDir,
+    pub dir: TempDir,
 }
 
 impl Redis {
@@ -36,7 +36,7 @@ impl Redis {
         command.arg(file).args(flags).current_dir(dir.path()).stdout(Stdio::null());
         let mut process = Process::start(command);
         process.listens(port).await;
-        Self { process, port, _dir: dir }
+        Self { process, port, dir }
     }
 
     /// Starts a replica, and waits until it acknowledges writes.

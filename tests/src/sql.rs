@@ -20,7 +20,7 @@ pub struct Database {
     /// For the test's own statements.
     pub pool: AnyPool,
     server: Option<Process>,
-    _dir: TempDir,
+    pub dir: TempDir,
 }
 
 const NOBODY: u32 = 65_534;
@@ -131,7 +131,7 @@ impl Database {
     async fn ready(url: String, port: u16, server: Option<Process>, dir: TempDir) -> Self {
         sqlx::any::install_default_drivers();
         eventually("a database to start", async || AnyConnection::connect(&url).await.ok()).await;
-        Self { pool: AnyPool::connect_lazy(&url).unwrap(), url, port, server, _dir: dir }
+        Self { pool: AnyPool::connect_lazy(&url).unwrap(), url, port, server, dir }
     }
 
     /// Ends the server as a crash would, and starts it again. SQLite has none.

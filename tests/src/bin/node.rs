@@ -39,6 +39,14 @@ async fn huge(attempt: Attempt) -> Vec<u8> {
     vec![b'x'; 20 << 20]
 }
 
+/// A retry soon learns that its process was killed.
+#[idempotent(lease = "2s")]
+async fn slow(attempt: Attempt) -> String {
+    let receipt = effect(&attempt);
+    tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+    receipt
+}
+
 /// Its records expire within a soak.
 #[idempotent(ttl = "40s")]
 async fn brief(attempt: Attempt) -> String {
@@ -55,12 +63,14 @@ async fn main() {
     // Like a supervisor, try again while the store fails over.
     let idem =
         idem_tests::eventually("the store", async || Idempotency::connect(store).await.ok()).await;
-    idem.install().unwrap();
+    let secrets = std::env::var("IDEM_SECRETS").map(|secrets| secrets.parse().unwrap());
+    idem.secrets(secrets.unwrap_or_default()).install().unwrap();
     let app = Router::new()
         .route("/pay", post(pay))
         .route("/held", post(held))
         .route("/panics", post(panics))
         .route("/huge", post(huge))
+        .route("/slow", post(slow))
         .route("/brief", post(brief));
     axum::serve(idem_tests::app::listen(port.parse().unwrap()), app).await.unwrap();
 }
