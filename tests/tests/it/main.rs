@@ -4,6 +4,7 @@ mod asked;
 mod attempts;
 mod callers;
 mod contract;
+mod encryption;
 mod engine;
 mod expansion;
 mod extension;
@@ -15,7 +16,9 @@ mod handlers;
 mod layer;
 mod layout;
 mod memory;
+mod moving;
 mod openapi;
+mod operators;
 mod recording;
 mod released;
 mod requests;
@@ -29,6 +32,8 @@ mod urls;
 
 #[cfg(feature = "servers")]
 mod crashes;
+#[cfg(feature = "servers")]
+mod deploys;
 #[cfg(feature = "servers")]
 mod failover;
 #[cfg(feature = "servers")]
