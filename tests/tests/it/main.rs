@@ -31,6 +31,8 @@ mod streams;
 mod urls;
 
 #[cfg(feature = "servers")]
+mod alerts;
+#[cfg(feature = "servers")]
 mod crashes;
 #[cfg(feature = "servers")]
 mod deploys;
