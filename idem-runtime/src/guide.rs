@@ -30,6 +30,9 @@ pub mod routers {}
 #[doc = idem_macros::guide!("operations")]
 pub mod operations {}
 
+#[doc = idem_macros::guide!("data")]
+pub mod data {}
+
 #[doc = idem_macros::guide!("extending")]
 pub mod extending {}
 

@@ -43,6 +43,7 @@ pub fn size(variable: &str, default: u64) -> u64 {
 /// Makes the examples in the manual doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/data.md")]
 #[doc = include_str!("../../docs/extending.md")]
 #[doc = include_str!("../../docs/functions.md")]
 #[doc = include_str!("../../docs/getting-started.md")]
