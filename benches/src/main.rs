@@ -6,6 +6,7 @@
 mod apps;
 mod build_time;
 mod children;
+mod data;
 mod distance;
 mod functions;
 mod load;
@@ -48,6 +49,8 @@ async fn main() {
         "distance" => distance::all,
         "waiting" => waiting::all,
         "sql" => sql::all,
+        "encryption" => data::encryption,
+        "command" => data::command,
         "functions" => functions::calls,
         "batches" => functions::batches,
         "guards" => functions::guards,
