@@ -136,11 +136,8 @@ impl RecordRef<'_> {
                 "only an unfinished key whose body takes an `Attempt` has derived keys",
             ));
         }
-        let cipher = match self.secret(&entry, &protector)? {
-            Some(secret) => protector.cipher(secret),
-            None => protector.keyless_cipher(),
-        };
-        let seed = Seed::decrypt(stored, &cipher);
+        let cipher = protector.cipher_if_known(self.secret(&entry, &protector)?);
+        let seed = cipher.and_then(|cipher| Seed::decrypt(stored, &cipher));
         Ok(seed
             .ok_or(RepairError::Refused("its derived keys need the client's key"))?
             .derive(self.id, label))
