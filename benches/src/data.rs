@@ -80,7 +80,7 @@ pub async fn command(report: &mut Report) {
         };
         if name != "Redis" {
             let start = Instant::now();
-            assert_eq!(first.copy_to(&idem, |_| ()).await.unwrap().written, RECORDS.into());
+            assert_eq!(first.copy_to(&idem, |_| ()).await.unwrap().written, u64::from(RECORDS));
             time("copy from Redis", start);
         }
         for (command, scan, expected) in
