@@ -469,20 +469,17 @@ impl Claim {
     /// The pending write, as the record to store.
     fn settlement(&self) -> Option<Settlement> {
         let ttl = self.policy.ttl;
-        let Vacancy { over, attempts, crashed, .. } = &self.vacancy;
-        let (value, keep) = match (&self.pending, over) {
-            (PendingWrite::Nothing, _) => return None,
-            (PendingWrite::Result(record) | PendingWrite::Stuck(record), _) => {
-                (record.clone(), ttl)
-            }
+        let Vacancy { over, attempts, .. } = &self.vacancy;
+        let (value, keep) = match &self.pending {
+            PendingWrite::Nothing => return None,
+            PendingWrite::Result(record) | PendingWrite::Stuck(record) => (record.clone(), ttl),
             // Rewriting the claim without the lease's extra time marks it as lapsed.
-            (PendingWrite::Crash, _) => (self.record.clone(), ttl),
-            (PendingWrite::Release, _) => self.freed(self.attempt()),
-            (PendingWrite::Withdrawal, Some(lapsed)) if *crashed => match Record::decode(lapsed) {
-                Some(Record::Claim(claim)) => (lapsed.clone(), claim.ttl),
-                _ => return None,
+            PendingWrite::Crash => (self.record.clone(), ttl),
+            PendingWrite::Release => self.freed(self.attempt()),
+            PendingWrite::Withdrawal => match (over, over.as_deref().and_then(Record::decode)) {
+                (Some(stuck), Some(Record::Claim(claim))) => (stuck.clone(), claim.ttl),
+                _ => self.freed(*attempts),
             },
-            (PendingWrite::Withdrawal, _) => self.freed(*attempts),
         };
         Some(Settlement { write: self.write_over_claim(value, keep), earlier: over.clone() })
     }
