@@ -102,9 +102,9 @@ impl Copier<'_> {
         let Some(here) = self.from.read(id).await? else { return Ok(Step::Skipped) };
         let standing = Standing::of(&here);
         let is_there = there.as_ref().is_some_and(|there| match there.value == here.value {
-            // A step's life may have been extended here since.
+            // A step's life may have been extended here since, whether it finished or was cut off.
             true => {
-                standing != Standing::Done
+                standing == Standing::Running
                     || here.expires_in <= there.expires_in.saturating_add(Duration::from_secs(60))
             }
             false => Standing::of(there) >= standing,

@@ -128,6 +128,16 @@ impl MovingStore {
         let standing =
             |value: &Bytes| Standing::of(&Entry { value: value.clone(), expires_in: write.keep });
         let is_written = found.iter().any(Option::is_none);
+        // Where another result got to one store first, it may have been replayed, so it is the true one.
+        if let [None, Some(first)] | [Some(first), None] = &found
+            && [first, &write.value].map(standing) == [Standing::Done; 2]
+            && first.len() <= self.max_value_size()
+        {
+            let store = if found[0].is_none() { &self.old } else { &self.new };
+            let undo = Write::replace(write.id, write.value.clone(), first.clone(), write.keep);
+            store.write(undo).await.map_err(StoreError::into_uncertain)?;
+            return Ok(Some(first.clone()));
+        }
         let obstacle = found.into_iter().flatten().max_by_key(standing);
         Ok(obstacle.filter(|obstacle| !is_written || standing(obstacle) > standing(&write.value)))
     }

@@ -1,8 +1,10 @@
 //! The store that uses an old one and a new one, beside processes that have only one of them.
 
+use std::future::pending;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use idem_runtime::store::{MemoryStore, MovingStore, Store, Write, conformance};
 use idem_runtime::{Error, Id, Idempotency, Outcome};
@@ -107,4 +109,41 @@ async fn a_copy_keeps_lifetimes_waits_for_running_bodies_and_undoes_nothing() {
     assert!(left <= Duration::from_secs(60) && left > Duration::from_secs(1));
     assert_eq!(old.copy_to(&new, |_| ()).await.unwrap().written, 0);
     settle(&old).await;
+}
+
+#[tokio::test]
+async fn a_copy_extends_a_cut_off_step_that_a_retry_has_kept_alive() {
+    let stores = [MemoryStore::new(), MemoryStore::new()];
+    let (hooked, both) = Hooked::over(MovingStore::new(stores[0].clone(), stores[1].clone()));
+    let operation = both.operation("pay");
+    assert!(operation.once("k", pending::<u8>()).now_or_never().is_none());
+    settle(&both).await;
+    let Write { id, value, .. } = hooked.last_write();
+    let shorter = Write::replace(id, value.clone(), value, Duration::from_secs(600));
+    assert_eq!(stores[1].write(shorter).await.unwrap(), None);
+
+    let [old, new] = stores.clone().map(Idempotency::new);
+    assert_eq!(old.copy_to(&new, |_| ()).await.unwrap().written, 1);
+    assert!(stores[1].read(id).await.unwrap().unwrap().expires_in > Duration::from_secs(3600));
+}
+
+#[tokio::test]
+async fn a_late_result_gives_way_to_one_that_either_store_has() {
+    for ahead in 0..2 {
+        let stores = [MemoryStore::new(), MemoryStore::new()];
+        let (hooked, both) = Hooked::over(MovingStore::new(stores[0].clone(), stores[1].clone()));
+        let pay = |idem: &Idempotency| idem.operation("pay").retry_crashes();
+        let alone = stores.clone().map(Idempotency::new);
+        let frozen = async {
+            let Write { id, value, .. } = hooked.last_write();
+            let lapsed = Write::replace(id, value.clone(), value, Duration::from_secs(600));
+            stores[ahead].write(lapsed).await.unwrap();
+            assert_eq!(pay(&alone[ahead]).once("k", async { 2 }).await.unwrap(), Outcome::Ran(2));
+            1
+        };
+        assert_eq!(pay(&both).once("k", frozen).await.unwrap(), Outcome::Ran(1));
+        for idem in alone.iter().chain([&both]) {
+            assert_eq!(pay(idem).once("k", async { 3 }).await.unwrap(), Outcome::Replayed(2));
+        }
+    }
 }
