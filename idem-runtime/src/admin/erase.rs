@@ -50,10 +50,14 @@ impl RecordRef<'_> {
                 };
                 header.empty_result(Kept::Erased)
             }
-            // Any change also stops a frozen owner from saving its result later.
+            // Any change also stops a frozen owner from saving its result later. The scope's tag stays, so
+            // that a result given to `resolve` can be found and erased in its turn.
             Some(Record::Claim(claim)) => {
-                let header = Header { scope_tag: None, ..claim.header };
-                ClaimRecord { header, details: &[], owner: [0; 16], ..claim }.encode()
+                ClaimRecord { details: &[], owner: [0; 16], ..claim }.encode()
+            }
+            Some(Record::Freed { owner, attempts, binding: Some(mut binding) }) => {
+                binding.header.scope_tag = None;
+                Record::Freed { owner, attempts, binding: Some(binding) }.encode()
             }
             Some(Record::Freed { .. }) => return Ok(false),
             None => return Err(RepairError::Refused("this program cannot decode the record")),

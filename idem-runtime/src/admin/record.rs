@@ -11,6 +11,8 @@ use crate::store::inspector::Listed;
 use crate::store::{Entry, StoreError, Write};
 use crate::{Error, Id, Idempotency};
 
+const CHANGED: RepairError = RepairError::Refused("the record has just changed; look at it again");
+
 /// One record, and what is known of the call that made it. Its result and its derived keys can be read
 /// only with the client's key.
 #[derive(Clone, Debug)]
@@ -191,11 +193,19 @@ impl RecordRef<'_> {
     /// As for `inspect`, or the body or one of its steps is running.
     pub async fn forget(&self) -> Result<(), RepairError> {
         let (entry, _) = self.read_finished().await?;
+        let mut steps = Vec::new();
         for step in self.steps(&entry).await? {
             match step.read_finished().await {
                 Err(RepairError::Missing) => {}
-                read => step.free(read?.0).await?,
+                read => steps.push((read?.0, step)),
             }
+        }
+        // Finding them takes long, and what a retry has done meanwhile must not be undone.
+        if self.read_finished().await?.0.value != entry.value {
+            return Err(CHANGED);
+        }
+        for (entry, step) in steps {
+            step.free(entry).await?;
         }
         self.free(entry).await
     }
@@ -247,7 +257,7 @@ impl RecordRef<'_> {
     pub(super) async fn replace(&self, write: Write) -> Result<(), RepairError> {
         match self.idem.engine().write(write).await? {
             None => Ok(()),
-            Some(_) => Err(RepairError::Refused("the record has just changed; look at it again")),
+            Some(_) => Err(CHANGED),
         }
     }
 

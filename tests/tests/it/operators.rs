@@ -1,15 +1,17 @@
 //! Finding a stuck key, resolving it, and erasing a caller's results, through the library.
 
+use std::future::pending;
 use std::time::Duration;
 
 use axum::extract::Path;
 use axum::routing::post;
+use futures_util::FutureExt;
 use idem_runtime::admin::{Inspected, RepairError, Resolution, Scan, State, Whose};
 use idem_runtime::http::Problem;
 use idem_runtime::{Attempt, Error, Idempotency, idempotent, idempotent_fn};
 use idem_tests::app::{App, World};
-use idem_tests::eventually;
 use idem_tests::sql::Database;
+use idem_tests::{eventually, until};
 use serde_json::json;
 
 use crate::encryption::{Encrypted, with_secrets};
@@ -272,4 +274,69 @@ async fn erasing_leaves_each_key_done_and_forgetting_takes_its_steps() {
         Vec::from_iter(stats.iter().map(|group| (group.state, group.count))),
         [("done", 9), ("unknown", 1)]
     );
+}
+
+#[tokio::test]
+async fn erasing_reaches_a_failed_key_and_a_later_resolution() {
+    #[idempotent_fn(key = order, scope = user, on_error = retry, fingerprint = none)]
+    async fn pay(
+        world: &World,
+        user: u8,
+        order: u8,
+        attempt: Attempt,
+    ) -> Result<u8, Option<Error>> {
+        attempt.derive_key("charge");
+        world.effect().await;
+        Err(None)
+    }
+    let idem = with_secrets(&Encrypted::default(), "1");
+    let world = World::default();
+    idem.scope(pay(&world, 7, 1)).await.unwrap_err();
+    cut_off(&idem, &world, pay(&world, 7, 2)).await;
+
+    let found = || idem.scan().scope(&7).unwrap();
+    assert_eq!(found().erase(None, |_| ()).await.unwrap().records, 2);
+    let [stuck] = all(found()).await.try_into().unwrap();
+    idem.resolve(stuck.id, Resolution::Value(json!(9))).await.unwrap();
+    assert_eq!(found().erase(None, |_| ()).await.unwrap().records, 1);
+    assert!(all(found()).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_refused_forget_frees_no_step() {
+    #[idempotent_fn(key = order, on_error = retry, fingerprint = none)]
+    async fn pay(world: &World, order: u8, attempt: Attempt) -> Result<u8, Option<Error>> {
+        for turn in 0..20 {
+            let effect = async { Ok::<_, Error>(world.effect().await) };
+            attempt.step(&turn.to_string(), effect).await?;
+        }
+        tokio::spawn(async move { attempt.step("late", pending::<Result<u8, Error>>()).await });
+        Err(None)
+    }
+    let idem = with_secrets(&Encrypted::default(), "1");
+    let world = World::default();
+    idem.scope(pay(&world, 1)).await.unwrap_err();
+    until("the last step", async || all(idem.scan().key(&1).unwrap()).await.len() == 21).await;
+    let body = all(idem.scan().key(&1).unwrap()).await[0].parent.unwrap();
+    assert!(matches!(idem.forget(body).await, Err(RepairError::Running)));
+    idem.scope(pay(&world, 1)).await.unwrap_err();
+    assert_eq!(world.runs(), 20);
+}
+
+#[tokio::test]
+async fn a_retry_that_never_starts_leaves_a_key_stuck_on_its_step() {
+    #[idempotent_fn(key = order, on_error = retry, lock = "till", wait = "1ms")]
+    async fn pay(order: u8, attempt: Attempt) -> Result<u8, Option<Error>> {
+        attempt.step("charge", pending()).now_or_never().unwrap_or(Err(None))
+    }
+    let idem = with_secrets(&Encrypted::default(), "1");
+    for _ in 0..2 {
+        idem.scope(pay(1)).await.unwrap_err();
+        settle(&idem).await;
+    }
+    let retry = async { idem.scope(pay(1)).await.unwrap_err().unwrap().code().to_owned() };
+    let refusal = idem.operation("count").lock("till").once("k", retry).await.unwrap();
+    assert_eq!(refusal.into_inner(), "locked");
+    let body = &all(idem.scan().key(&1).unwrap()).await[0];
+    assert_eq!((body.parent, body.state.name()), (None, "unknown"));
 }
